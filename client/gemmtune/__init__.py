@@ -1,0 +1,1 @@
+"""Tuned GEMMs for LLM inference."""

@@ -1,0 +1,1 @@
+"""The GEMM library: problems, kernel families, planning and measurement."""

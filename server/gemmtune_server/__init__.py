@@ -1,0 +1,1 @@
+"""The tuning service: API, store, jobs, dashboard and command line."""
