@@ -1,0 +1,50 @@
+// The last parameter of every GEMM kernel. `arguments.py` packs it.
+#pragma once
+#include "problem.cuh"
+
+struct ScaleParam {
+  const float* ptr;
+  int row_stride, k_stride, group_stride;
+
+  DEVICE const float* at(int group, int row, int k_block) const {
+    return ptr + i64(group) * group_stride + i64(row) * row_stride + i64(k_block) * k_stride;
+  }
+};
+
+constexpr int kCounterBytes = 1 << 16;
+
+struct GemmArgs {
+  MatrixParam a, b, c, d;
+  ScaleParam u, v;
+  const char* bias;
+  const float* channel_scale;
+  char* workspace;
+  float alpha, beta;
+  int m, n, k, groups;
+  int split_k, swizzle, stages;
+
+  // Zero before a launch, and to be left zero.
+  DEVICE int* counters() const { return reinterpret_cast<int*>(workspace); }
+  DEVICE float* partial_sums() const { return reinterpret_cast<float*>(workspace + kCounterBytes); }
+
+  DEVICE MatrixData<kTypeA> tokens(int group) const {
+    return resolve<kTypeA, kStridingA>(a, group);
+  }
+
+  // `stacked_bytes` is the size of one group's weights, where they are not in a table.
+  DEVICE MatrixData<kTypeB> weights(int group, i64 stacked_bytes) const {
+    auto data = resolve<kTypeB, kStridingB>(b, group);
+    if (kGrouped && !kWeightTable) data.base.ptr += group * stacked_bytes;
+    return data;
+  }
+  DEVICE MatrixData<kTypeB> weights(int group) const {
+    return weights(group, row_offset_bytes<kTypeB>(n, b.stride));
+  }
+};
+static_assert(sizeof(GemmArgs) == 240, "must match GEMM_ARGS in arguments.py");
+
+// The row of block scales for weight row `row`. A gated layer's alternate: gate, up, gate, up.
+DEVICE int weight_scale_row(int row) {
+  if (kGated) return row / (2 * kFp8Block) * 2 + row / kGateInterleave % 2;
+  return row / kFp8Block;
+}

@@ -1,0 +1,56 @@
+// From a matrix as the host describes it to the rows of one group.
+#pragma once
+#include "types.cuh"
+
+enum class Striding { kFlat, kBlocked, kIndexed };
+
+// A matrix, and also one entry of a pointer table.
+struct alignas(16) StridedPtr {
+  char* ptr;
+  int stride;  // In elements.
+};
+
+struct MatrixParam {
+  char* ptr;
+  int stride;          // Zero makes `ptr`, and `indices` if any, tables with an entry a group.
+  const int* offsets;  // Prefix sums of the groups' rows, or null.
+  const int* indices;  // Rows to gather, or null.
+};
+
+template <Element kElement>
+DEVICE i64 row_offset_bytes(int row, int stride) {
+  return i64(row) * stride * kBits<kElement> >> 3;
+}
+
+// One group's matrix. A "row" runs along the contiguous index, whatever the order.
+template <Element kElement>
+struct MatrixData {
+  StridedPtr base;
+  const int* indices;
+
+  DEVICE int physical_row(int row) const { return indices ? __ldg(indices + row) : row; }
+  DEVICE char* row(int row) const {
+    return base.ptr + row_offset_bytes<kElement>(physical_row(row), base.stride);
+  }
+};
+
+// Offsets, indices and table entries are trusted.
+template <Element kElement, Striding kMode>
+DEVICE MatrixData<kElement> resolve(const MatrixParam& param, int group) {
+  MatrixData<kElement> data = {{param.ptr, param.stride}, nullptr};
+  if constexpr (kMode != Striding::kFlat) {
+    const bool is_table = param.stride == 0;
+    if (is_table) data.base = reinterpret_cast<const StridedPtr*>(param.ptr)[group];
+    if (kMode == Striding::kIndexed && param.indices) {
+      data.indices =
+          is_table ? reinterpret_cast<const int* const*>(param.indices)[group] : param.indices;
+    }
+    const int first_row = param.offsets ? __ldg(param.offsets + group) : 0;
+    if (data.indices) {
+      data.indices += first_row;
+    } else {
+      data.base.ptr += row_offset_bytes<kElement>(first_row, data.base.stride);
+    }
+  }
+  return data;
+}

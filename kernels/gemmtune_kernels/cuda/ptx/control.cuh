@@ -1,0 +1,47 @@
+// Named barriers, dependent launch and register budgets.
+#pragma once
+#include "types.cuh"
+
+namespace ptx {
+
+// Barrier 0 belongs to __syncthreads. `threads` counts those that sync and those that arrive.
+DEVICE void named_sync(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+DEVICE void named_arrive(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
+}
+
+// Under programmatic dependent launch a kernel starts early. Until this returns it may read
+// constant weights and nothing else, and write nothing global. Otherwise it returns at once.
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// True in one lane of a converged warp. Unlike `lane == 0`, it tells the compiler so.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// Whole warpgroups call these. They need __launch_bounds__ with its second argument.
+template <int kRegisters>
+DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(kRegisters));
+}
+template <int kRegisters>
+DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(kRegisters));
+}
+
+}  // namespace ptx

@@ -1,0 +1,103 @@
+// Which output tile a work item stands for, and which part of k.
+#pragma once
+#include "gemm_args.cuh"
+
+struct Tile {
+  int group;
+  int group_start, group_rows;  // The group's rows, among those of all groups.
+  int row, column;              // Of the tile's corner, within the group.
+};
+
+struct KRange {
+  int begin, end;
+  DEVICE int size() const { return end - begin; }
+};
+
+// Part `part` of `steps` cut as evenly as possible. It is empty where there are too few steps.
+DEVICE KRange split_range(int steps, int parts, int part) {
+  return {int(u32(steps * part) / u32(parts)), int(u32(steps * (part + 1)) / u32(parts))};
+}
+
+// Numbers the tiles group by group. Within a group they go in bands of 2^swizzle token tiles,
+// tokens fastest, so that blocks that run together share both operands in L2.
+template <int kTileM, int kTileN>
+class TileScheduler {
+ public:
+  explicit DEVICE TileScheduler(const GemmArgs& args)
+      : args_(args), column_tiles_(ceil_div(args.n, kTileN)) {}
+
+  // False past the last tile. Whole warps call this, with indices that never decrease.
+  DEVICE bool locate(int index, Tile& tile) {
+    if constexpr (kGrouped) {
+      if (!find_group(index, tile)) return false;
+    } else {
+      tile = {0, 0, args_.m};
+    }
+    const u32 row_tiles = ceil_div(tile.group_rows, kTileM);
+    if (index >= row_tiles * column_tiles_) return false;
+    if (row_tiles == 1) {  // Decode kernels feel the divisions below.
+      tile.row = 0;
+      tile.column = index * kTileN;
+      return true;
+    }
+    const u32 band_start = (u32(index) / column_tiles_) >> args_.swizzle << args_.swizzle;
+    const u32 band_rows = min(1u << args_.swizzle, row_tiles - band_start);
+    const u32 in_band = index - band_start * column_tiles_;
+    tile.row = (band_start + in_band % band_rows) * kTileM;
+    tile.column = in_band / band_rows * kTileN;
+    return true;
+  }
+
+ private:
+  static constexpr int kGroupsPerLane = 4;
+
+  // Scans the offsets a window at a time, and makes `index` relative to the group found.
+  DEVICE bool find_group(int& index, Tile& tile) {
+    const int lane = threadIdx.x % kWarpThreads;
+    for (; window_start_ < args_.groups; window_start_ += kGroupsPerLane * kWarpThreads) {
+      const int first_group = window_start_ + lane * kGroupsPerLane;
+      int offsets[kGroupsPerLane + 1];
+#pragma unroll
+      for (int i = 0; i <= kGroupsPerLane; ++i) {
+        offsets[i] = __ldg(args_.d.offsets + min(first_group + i, args_.groups));
+      }
+      int lane_tiles = 0;
+#pragma unroll
+      for (int i = 0; i < kGroupsPerLane; ++i) lane_tiles += tiles_in(offsets[i + 1] - offsets[i]);
+      int lane_end = lane_tiles;
+#pragma unroll
+      for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+        const int earlier = __shfl_up_sync(~0u, lane_end, distance);
+        if (lane >= distance) lane_end += earlier;
+      }
+      lane_end += tiles_before_window_;
+
+      const int owner = __ffs(__ballot_sync(~0u, index < lane_end)) - 1;
+      if (owner < 0) {
+        tiles_before_window_ = __shfl_sync(~0u, lane_end, kWarpThreads - 1);
+        continue;
+      }
+      int group_first_tile = lane_end - lane_tiles, in_group = 0;
+#pragma unroll
+      for (int i = 0; i < kGroupsPerLane; ++i) {
+        if (index >= group_first_tile) {
+          tile = {first_group + i, offsets[i], offsets[i + 1] - offsets[i]};
+          in_group = index - group_first_tile;
+        }
+        group_first_tile += tiles_in(offsets[i + 1] - offsets[i]);
+      }
+      tile.group = __shfl_sync(~0u, tile.group, owner);
+      tile.group_start = __shfl_sync(~0u, tile.group_start, owner);
+      tile.group_rows = __shfl_sync(~0u, tile.group_rows, owner);
+      index = __shfl_sync(~0u, in_group, owner);
+      return true;
+    }
+    return false;
+  }
+
+  DEVICE int tiles_in(int rows) const { return ceil_div(rows, kTileM) * column_tiles_; }
+
+  const GemmArgs& args_;
+  u32 column_tiles_;
+  int window_start_ = 0, tiles_before_window_ = 0;
+};
