@@ -1,0 +1,1 @@
+"""The generated stubs of `proto/gemmtune/v1`."""
