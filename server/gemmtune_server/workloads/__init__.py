@@ -1,0 +1,6 @@
+"""Turn the files that people already have into problems to tune."""
+
+from gemmtune_server.workloads.reader import read_workloads
+from gemmtune_server.workloads.workload import Options, Workload, WorkloadError
+
+__all__ = ["Options", "Workload", "WorkloadError", "read_workloads"]

@@ -1,0 +1,55 @@
+"""Read a text file however it was saved."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from gemmtune_server.workloads.workload import WorkloadError
+
+MAX_FILE_BYTES = 64 << 20
+
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16, whose mark it starts with.
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_SPREADSHEET_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read_text(path: Path) -> str:
+    """The file's text, without a byte order mark and with `\\n` ending each line."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise WorkloadError(f"cannot read {path.name}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise WorkloadError(f"larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+    if data.startswith(_SPREADSHEET_SIGNATURES):
+        raise WorkloadError("a spreadsheet or an archive, not text: save the shapes as CSV")
+    text = _decode(data)
+    if "\0" in text:
+        raise WorkloadError("not a text file")
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise WorkloadError(
+            f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}"
+        ) from None
+    except (RecursionError, ValueError):
+        raise WorkloadError("the JSON is nested too deeply, or holds an endless number") from None
+
+
+def _decode(data: bytes) -> str:
+    marked = (codec for mark, codec in _BYTE_ORDER_MARKS.items() if data.startswith(mark))
+    try:
+        return data.decode(next(marked, "utf-8"))
+    except UnicodeDecodeError:
+        # Sizes and types are ASCII, so at worst a layer's name comes out wrong.
+        return data.decode("cp1252", errors="replace")

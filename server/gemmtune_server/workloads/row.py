@@ -1,0 +1,123 @@
+"""One row of a shape list: which column is which, and what its cells mean."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from gemmtune_kernels.dtypes import DType, parse_dtype
+from gemmtune_kernels.errors import InvalidProblem
+from gemmtune_kernels.problem import Problem
+
+SHAPE = re.compile(r"\s*(-?\d+)\s*[xX×]\s*(-?\d+)\s*[xX×]\s*(-?\d+)\s*")
+
+_OTHER_NAMES = {
+    "m": ("tokens", "num_tokens"),
+    "n": ("out_features",),
+    "k": ("in_features",),
+    "batch": ("b", "batch_count", "batch_size"),
+    "dtype": ("data_type", "precision", "in_dtype", "input_dtype"),
+    "weight_dtype": ("w_dtype", "b_dtype", "q_dtype_w"),
+    "out_dtype": ("output_dtype",),
+    "layer": ("name", "layer_name", "label"),
+    "transpose_a": ("trans_a", "a_t"),
+    "transpose_b": ("trans_b", "b_t"),
+    "scale_ab": (),
+    "type": (),
+}
+_COLUMNS = {
+    name.replace("_", ""): column
+    for column in (*(field.name for field in fields(Problem)), *_OTHER_NAMES)
+    for name in (column, *_OTHER_NAMES.get(column, ()))
+}
+_BLANK = ("", "null", "nan", "n/a", "na", "-")
+_TRUE = ("true", "t", "yes", "y", "1", "1.0", "x")
+_FALSE = ("false", "f", "no", "n", "0", "0.0", "none")
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[,_'\u2019\s]\d{3})+(?:\.0+)?")
+_AMBIGUOUS_DOT = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+")
+_NUMBER = re.compile(r"[-+]?\d{1,20}(?:[.,]\d{0,20})?(?:[eE][-+]?\d{1,2})?")
+_LOOKS_LIKE_A_DTYPE = re.compile(r"(?:float|int|fp|bf|tf|^[fiuw])\d|^(?:half|float|double)$", re.I)
+
+
+@lru_cache(maxsize=1024)
+def column_named(heading: str) -> str | None:
+    """The column that a heading such as `M (tokens)` or `Out_DType` means, if any."""
+    return _COLUMNS.get(re.sub(r"\(.*\)|[\W_]", "", heading[:80].lower()))
+
+
+def parse_shape(text: str, dtype: object = None) -> Problem:
+    """Read `MxNxK`."""
+    if not (match := SHAPE.fullmatch(text)):
+        raise InvalidProblem(f"{text[:40]!r} is not MxNxK, such as 16x4096x4096")
+    m, n, k = map(_whole_number, "mnk", match.groups())
+    return Problem(m, n, k, dtype or DType.BF16)
+
+
+def filled_cells(row: Mapping[str, object]) -> dict[str, str]:
+    """The row as text, without its blank cells."""
+    cells = {column: str(value).strip() for column, value in row.items() if value is not None}
+    cells = {column: text for column, text in cells.items() if text.lower() not in _BLANK}
+    # A column called "type" holds kinds of layer as often as it holds dtypes.
+    if _LOOKS_LIKE_A_DTYPE.search(kind := cells.pop("type", "")):
+        cells.setdefault("dtype", kind)
+    return cells
+
+
+def names_dtype(cells: Mapping[str, str]) -> bool:
+    return "dtype" in cells or "weight_dtype" in cells
+
+
+def parse_row(cells: Mapping[str, str], default_dtype: DType) -> Problem:
+    if missing := [size for size in "mnk" if size not in cells]:
+        raise InvalidProblem(f"no value for {' or '.join(missing)}")
+    values: dict[str, Any] = {
+        field.name: _PARSERS.get(field.type, _text)(field.name, cells[field.name])
+        for field in fields(Problem)
+        if field.name in cells
+    }
+    if "weight_dtype" in cells:
+        weight_dtype = parse_dtype(cells["weight_dtype"])
+        if "dtype" in cells and parse_dtype(cells["dtype"]) is not weight_dtype:
+            values.setdefault("a_dtype", cells["dtype"])
+        values["dtype"] = weight_dtype
+    values["dtype"] = parse_dtype(values.get("dtype", default_dtype))
+
+    if _flag("scaleAB", cells.get("scale_ab", "no")):
+        values.setdefault("scaling", "tensor")
+    for operand in "ab":
+        if text := cells.get(f"transpose_{operand}"):
+            values[f"{operand}_order"] = "col" if _flag(f"trans{operand}", text) else "row"
+    return Problem(**values)
+
+
+def _text(_name: str, text: str) -> str:
+    return text
+
+
+def _flag(name: str, text: str) -> bool:
+    if text.lower() not in _TRUE + _FALSE:
+        raise InvalidProblem(f"{name} must be true or false, not {text[:40]!r}")
+    return text.lower() in _TRUE
+
+
+def _whole_number(name: str, text: str) -> int:
+    """Also `4,096`, `4096.0` and `4.096E+03`, as spreadsheets write them."""
+    digits = text.strip("'\"= ")
+    if _AMBIGUOUS_DOT.fullmatch(digits):
+        raise InvalidProblem(
+            f"{name} = {text!r} may be thousands or a fraction: write it without the dot"
+        )
+    if _GROUPED_DIGITS.fullmatch(digits):
+        digits = re.sub(r"[^\d.]", "", digits)
+    if _NUMBER.fullmatch(digits) and (number := Decimal(digits.replace(",", "."))) == int(number):
+        return int(number)
+    raise InvalidProblem(f"{name} must be a whole number, not {text[:40]!r}")
+
+
+_PARSERS: dict[object, Callable[[str, str], object]] = {
+    int: _whole_number,
+    int | None: _whole_number,
+    bool: _flag,
+}

@@ -1,0 +1,75 @@
+"""What an importer is told, and what it finds."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gemmtune_kernels.buckets import bucket_m
+from gemmtune_kernels.dtypes import DType
+from gemmtune_kernels.errors import GemmtuneError, InvalidProblem
+from gemmtune_kernels.problem import Problem
+
+MAX_GRAPH_BATCH = 512
+"""The largest batch for which inference servers usually capture a CUDA graph."""
+
+
+class WorkloadError(GemmtuneError, ValueError):
+    """A whole workload cannot be read."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    dtype: DType | None = None
+    """Of rows that name none, and of a model in place of its own."""
+    m: tuple[int, ...] = ()
+    """Token counts for a model, in place of the ladder up to `max_tokens`."""
+    max_tokens: int = MAX_GRAPH_BATCH
+    tensor_parallel: int = 1
+    expert_parallel: int = 1
+    fuse_projections: bool = True
+    fuse_activations: bool = True
+
+    def token_counts(self, at_most: int | None = None) -> list[int]:
+        """The counts asked for, or else the top of every bucket of m."""
+        if self.m:
+            return list(self.m)
+        limit = min(self.max_tokens, at_most or self.max_tokens)
+        ladder = [1]
+        while ladder[-1] < limit:
+            ladder.append(min(bucket_m(ladder[-1] + 1), limit))
+        return ladder
+
+
+@dataclass
+class Workload:
+    """Distinct problems in the order they were met, and all that did not become one."""
+
+    layers: dict[Problem, dict[str, None]] = field(default_factory=dict)
+    """Each problem, with the ordered set of names that its sources gave it."""
+    skipped: dict[str, None] = field(default_factory=dict)
+    """An ordered set of lines, each with a place and a reason."""
+    notes: dict[str, None] = field(default_factory=dict)
+    """An ordered set of lines, each with something that had to be assumed."""
+
+    @property
+    def problems(self) -> list[Problem]:
+        return list(self.layers)
+
+    def add(self, problem: Problem, layer: str = "") -> None:
+        names = self.layers.setdefault(problem, {})
+        if layer:
+            names[layer] = None
+
+    def skip(self, place: str, reason: object) -> None:
+        self.skipped[f"{place}: {reason}"] = None
+
+    def note(self, place: str, assumption: str) -> None:
+        self.notes[f"{place}: {assumption}"] = None
+
+    @contextmanager
+    def attempt(self, place: str) -> Iterator[None]:
+        """One bad row or layer is reported, and the rest goes on."""
+        try:
+            yield
+        except InvalidProblem as error:
+            self.skip(place, error)
