@@ -1,0 +1,1 @@
+"""Compiling, loading and launching. With `measure`, this is all that touches CUDA."""
