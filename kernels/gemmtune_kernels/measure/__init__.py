@@ -1,0 +1,1 @@
+"""Verifying, timing and choosing kernels. Importing the search does not need CuPy."""
