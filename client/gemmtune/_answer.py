@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gemmtune_kernels.context import Limits
+
 from gemmtune_kernels.spec import LaunchSpec
 
 

@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gemmtune_kernels.context import Context
+
 from gemmtune._answer import Answer, Constraints, Source, TimedSpec
 from gemmtune_kernels.buckets import served_range
-from gemmtune_kernels.context import Context
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.errors import InfeasibleSpec
 from gemmtune_kernels.problem import Problem
@@ -41,7 +42,7 @@ class Revision(NamedTuple):
 
 
 class Best(NamedTuple):
-    """The result that serves a problem in one environment. A server holds millions: keep it lean."""
+    """The result that serves a problem in one environment. Lean: a server holds millions."""
 
     key: str
     m: int
@@ -133,7 +134,7 @@ class KernelIndex:
     ) -> Iterator[Answer]:
         """Every answer that the constraints allow and this release can run, best first.
 
-        The last is the estimate. Asking for it raises InfeasibleSpec if nothing can run the problem.
+        The last is the estimate, which raises InfeasibleSpec if nothing can run the problem.
         """
         context = Context(self.device, problem)
         for index, m, source in self._places(problem, others):

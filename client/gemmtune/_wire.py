@@ -9,12 +9,12 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any, TypeVar
 
+from gemmtune_kernels.context import Limits
 from google.protobuf.message import Message
 
 from gemmtune._answer import Answer, Constraints, Source, TimedSpec
 from gemmtune._index import Best, Pin, Revision, Update
 from gemmtune.v1 import tuner_pb2 as pb
-from gemmtune_kernels.context import Limits
 from gemmtune_kernels.errors import GemmtuneError, InvalidProblem
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
@@ -81,6 +81,13 @@ def encode_spec(spec: LaunchSpec) -> pb.LaunchSpec:
 
 
 def decode_spec(message: pb.LaunchSpec) -> LaunchSpec:
+    """Equal specs come back as one object, which keeps a large table small."""
+    return parse_spec(message.SerializeToString(deterministic=True))
+
+
+@functools.lru_cache(maxsize=65536)
+def parse_spec(serialised: bytes) -> LaunchSpec:
+    message = pb.LaunchSpec.FromString(serialised)
     if not message.family:
         raise MalformedMessage("the launch spec names no family")
     return LaunchSpec(

@@ -1,6 +1,8 @@
 """Tuning results to `gemmtune.v1` messages and back."""
 
 import math
+from array import array
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from gemmtune._index import Best
@@ -15,6 +17,7 @@ from gemmtune._wire import (
     optional,
 )
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.spec import LaunchSpec
 from gemmtune_kernels.tuning import Candidate, Conditions, Fate, Timing, TuneResult
 
 
@@ -61,17 +64,23 @@ def decode_result(message: pb.Result) -> TuneResult:
 def best_of(message: pb.Result, revision: int = 0) -> Best:
     """What a table needs of a result in order to serve it."""
     result = decode_result(message)
-    runners_up = [(other.spec, other.timing) for other in result.runners_up if other.timing]
-    specs, timings = zip((result.spec, result.timing), *runners_up, strict=True)
     return Best(
-        key=result.problem.key,
-        m=result.problem.m,
-        environment=message.environment,
-        specs=specs,
-        times_us=tuple(timing.median_us for timing in timings),
+        result.problem.key,
+        result.problem.m,
+        message.environment,
+        *decode_ranking(message),
         baseline_us=result.baseline.median_us if result.baseline else None,
         fingerprint=result.fingerprint,
         revision=revision,
+    )
+
+
+def decode_ranking(message: pb.Result) -> tuple[tuple[LaunchSpec, ...], Sequence[float]]:
+    """The specs of the winner and the runners-up, and their times in µs."""
+    entries: list[pb.Result | pb.Candidate] = [message, *message.runners_up]
+    return (
+        tuple([decode_spec(entry.spec) for entry in entries]),
+        array("d", [entry.timing.median_us for entry in entries]),
     )
 
 

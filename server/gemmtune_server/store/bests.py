@@ -1,0 +1,89 @@
+"""Which result serves each problem: one for each device class and environment."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import sqlalchemy as sa
+
+from gemmtune._wire import decode_spec
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.spec import LaunchSpec
+from gemmtune_kernels.tuning import Environment
+from gemmtune_server.store import revisions
+from gemmtune_server.store.schema import bests, results
+
+_KEYS_PER_QUERY = 500
+
+
+def fresh_results(
+    connection: sa.Connection,
+    device: DeviceClass,
+    problems: Iterable[Problem],
+    environment: Environment | None,
+) -> dict[tuple[str, int], int]:
+    """By key and m, the ids of the bests that `environment` would give the same fingerprint.
+
+    With no environment, any best counts.
+    """
+    wanted = defaultdict(set)
+    for problem in problems:
+        wanted[problem.key].add(problem.m)
+    query = _select(device, bests.c.problem_key, bests.c.m, bests.c.result_id)
+    if environment:
+        query = query.where(_is_fresh(environment))
+    rows = (
+        row
+        for keys in _batches(list(wanted))
+        for row in connection.execute(query.where(bests.c.problem_key.in_(keys)))
+    )
+    oldest_first = sorted(rows, key=lambda row: row.result_id)
+    return {(key, m): result_id for key, m, result_id in oldest_first if m in wanted[key]}
+
+
+def stale_problems(
+    connection: sa.Connection, device: DeviceClass, environment: Environment
+) -> list[Problem]:
+    """Those that have a best, but none that `environment` would give the same fingerprint."""
+    query = (
+        _select(device, bests.c.problem_key, bests.c.m)
+        .group_by(bests.c.problem_key, bests.c.m)
+        .having(sa.func.count().filter(_is_fresh(environment)) == 0)
+        .order_by(bests.c.problem_key, bests.c.m)
+    )
+    return [Problem.from_key(key, m) for key, m in connection.execute(query)]
+
+
+def incumbent(
+    connection: sa.Connection, device: DeviceClass, problem: Problem, environment: Environment
+) -> LaunchSpec | None:
+    """The winner to beat: this environment's, or else the latest of any other."""
+    query = (
+        _select(device, results.c.report)
+        .where(bests.c.problem_key == problem.key, bests.c.m == problem.m)
+        .order_by(bests.c.environment != environment.name, bests.c.revision.desc())
+    )
+    report = connection.scalar(query)
+    return decode_spec(pb.Result.FromString(report).spec) if report else None
+
+
+def _select(device: DeviceClass, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
+    return (
+        sa.select(*columns)
+        .select_from(bests.join(results))
+        .where(bests.c.device_class == device.name, revisions.in_force(bests))
+    )
+
+
+def _is_fresh(environment: Environment) -> sa.ColumnElement[bool]:
+    matches = (
+        (results.c.family == family) & (results.c.fingerprint == fingerprint)
+        for family, fingerprint in environment.fingerprints
+    )
+    return sa.or_(sa.false(), *matches)
+
+
+def _batches(keys: list[str]) -> Iterator[list[str]]:
+    return (keys[start : start + _KEYS_PER_QUERY] for start in range(0, len(keys), _KEYS_PER_QUERY))

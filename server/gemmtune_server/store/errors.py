@@ -1,0 +1,19 @@
+"""What the store refuses."""
+
+from gemmtune_kernels.errors import GemmtuneError
+
+
+class InvalidDatabase(GemmtuneError, ValueError):
+    """The URL or file names no database that this release may open."""
+
+
+class DatabaseUnavailable(GemmtuneError):
+    """The database cannot be reached."""
+
+
+class NotFound(GemmtuneError, LookupError):
+    """The database holds no such result, pin, environment or revision."""
+
+
+class InvalidMaintenance(GemmtuneError, ValueError):
+    """A backup or a pruning cannot be done as asked."""

@@ -1,0 +1,101 @@
+"""Backing up and pruning."""
+
+import sqlite3
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from gemmtune_server.store import revisions
+from gemmtune_server.store.database import Database, describe
+from gemmtune_server.store.errors import InvalidMaintenance
+from gemmtune_server.store.schema import bests, pins, results, rollouts, state, usage
+
+_HISTORIES = (bests, pins, rollouts)
+_ROWS_PER_TRANSACTION = 5000
+
+
+class Pruned(NamedTuple):
+    """Rows deleted."""
+
+    results: int
+    history: int
+    usage: int
+
+
+def backup(database: Database, path: Path) -> None:
+    """Copy an SQLite database as it is at one moment, while others go on using it."""
+    if not database.is_sqlite:
+        raise InvalidMaintenance("only SQLite is backed up here: use pg_dump for PostgreSQL")
+    if path.exists():
+        raise InvalidMaintenance(f"{path} already exists")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            with closing(sqlite3.connect(draft)) as copy:
+                with database.read() as connection:
+                    source = connection.connection.driver_connection
+                    assert source is not None
+                    source.backup(copy)
+                copy.execute("PRAGMA journal_mode = DELETE")  # So that the backup is one file.
+                copy.execute("UPDATE state SET epoch = ''")
+                copy.commit()
+            draft.replace(path)
+    except (OSError, sqlite3.Error) as error:
+        cause = getattr(error, "strerror", None) or describe(error)
+        raise InvalidMaintenance(f"cannot write {path}: {cause}") from None
+
+
+def renew_epoch(database: Database) -> None:
+    """Tell servers and clients that history was rewound, as by restoring a PostgreSQL dump."""
+    with database.write() as connection:
+        revisions.begin_epoch(connection, replacing=revisions.current(connection).epoch)
+
+
+def prune(database: Database, older_than_days: float) -> Pruned:
+    """Delete what stopped mattering that long ago. Every later revision can still be restored.
+
+    A result stays for as long as it is a best, or its problem is pinned.
+    """
+    if not older_than_days >= 0:
+        raise InvalidMaintenance(f"the age must be 0 days or more, not {older_than_days}")
+    cutoff = time.time() - older_than_days * 86400
+    with database.write() as connection:
+        revisions.lock(connection)
+        latest = [
+            sa.select(sa.func.max(h.c.revision)).where(h.c.created_at < cutoff) for h in _HISTORIES
+        ]
+        horizon = max(connection.scalar(query) or 0 for query in latest)
+        advance = state.update().where(state.c.oldest_revision < horizon)
+        connection.execute(advance.values(oldest_revision=horizon))
+
+    history_count = sum(
+        _delete(database, history, history.c.superseded_by <= horizon) for history in _HISTORIES
+    )
+    in_history = sa.exists().where(bests.c.result_id == results.c.id)
+    pinned = sa.exists().where(
+        pins.c.spec.is_not(None),
+        *(pins.c[name] == results.c[name] for name in pins.info["subject"]),
+    )
+    return Pruned(
+        results=_delete(database, results, (results.c.created_at < cutoff) & ~in_history & ~pinned),
+        history=history_count,
+        usage=_delete(database, usage, usage.c.last_seen_at < cutoff),
+    )
+
+
+def _delete(database: Database, table: sa.Table, condition: sa.ColumnElement[bool]) -> int:
+    """In short transactions, so that workers can write in between."""
+    batch = sa.select(*table.primary_key).where(condition).limit(_ROWS_PER_TRANSACTION)
+    statement = table.delete().where(sa.tuple_(*table.primary_key).in_(batch.correlate(None)))
+    total = 0
+    while True:
+        with database.write() as connection:
+            revisions.lock(connection)
+            deleted = connection.execute(statement).rowcount
+        if not deleted:
+            return total
+        total += deleted

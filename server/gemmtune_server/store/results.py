@@ -1,0 +1,143 @@
+"""Results: appended, never changed."""
+
+import hashlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from gemmtune._wire_results import encode_result
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.tuning import Environment, TuneResult
+from gemmtune_server.store import revisions, rollouts
+from gemmtune_server.store.database import upsert
+from gemmtune_server.store.schema import bests, results
+
+_SUBJECT = bests.info["subject"]
+_PRESENT_BEST = (
+    sa.select(results.c.time_us, results.c.created_at)
+    .select_from(bests.join(results))
+    .where(revisions.in_force(bests), *(bests.c[name] == sa.bindparam(name) for name in _SUBJECT))
+)
+_IS_BEST = sa.exists().where(bests.c.result_id == results.c.id, revisions.in_force(bests))
+
+
+def record_result(
+    connection: sa.Connection,
+    device: DeviceClass,
+    environment: Environment,
+    result: TuneResult,
+    *,
+    worker_id: str = "",
+    only_if_faster: bool = False,
+) -> int:
+    """Store a new result, make it its environment's best, and return its id.
+
+    Args:
+        only_if_faster: For a race that the present best may have been kept out of.
+    """
+    row = result_row(result, device.name, environment.name, worker_id, time.time_ns())
+    revisions.lock(connection)
+    result_id: int = connection.execute(results.insert().returning(results.c.id), row).scalar_one()
+    rival = _present_best(connection, row) if only_if_faster else None
+    if rival is None or row["time_us"] < rival.time_us:
+        _make_best(connection, row, result_id)
+    return result_id
+
+
+def import_results(connection: sa.Connection, rows: Iterable[dict[str, Any]]) -> int:
+    """Store the rows that are new, and count them. Each becomes a best unless that is newer."""
+    revisions.lock(connection)
+    insert = upsert(connection, results).on_conflict_do_nothing().returning(results.c.id)
+    added = 0
+    for row in rows:
+        if (result_id := connection.scalar(insert, row)) is None:
+            continue
+        added += 1
+        rival = _present_best(connection, row)
+        if rival is None or row["created_at"] > rival.created_at:
+            _make_best(connection, row, result_id)
+    return added
+
+
+def result_row(
+    result: TuneResult, device: str, environment: str, worker_id: str, created_at_ns: int
+) -> dict[str, Any]:
+    report = encode_result(result, device=device, environment=environment)
+    report.worker = worker_id
+    report.create_time.FromNanoseconds(created_at_ns)
+    candidates = pb.Result(candidates=report.candidates)
+    report.ClearField("candidates")
+    problem = result.problem
+    identity = f"{device} {environment} {problem} {result.spec} {created_at_ns}"
+    return {
+        "digest": hashlib.blake2b(identity.encode(), digest_size=16).digest(),
+        "device_class": device,
+        "problem_key": problem.key,
+        "m": problem.m,
+        "n": problem.n,
+        "k": problem.k,
+        "dtype": problem.dtype.value,
+        "environment": environment,
+        "family": result.spec.family,
+        "spec": str(result.spec),
+        "time_us": result.timing.median_us,
+        "baseline_us": result.baseline.median_us if result.baseline else None,
+        "fingerprint": result.fingerprint,
+        "worker_id": worker_id,
+        "created_at": created_at_ns / 1e9,
+        "report": report.SerializeToString(),
+        "candidates": candidates.SerializeToString(),
+    }
+
+
+def find_results(
+    connection: sa.Connection,
+    *,
+    ids: Sequence[int] | None = None,
+    device: DeviceClass | None = None,
+    problem: Problem | None = None,
+    environment: str = "",
+    best_only: bool = False,
+    include_candidates: bool = False,
+    before_id: int | None = None,
+    limit: int | None = None,
+) -> list[pb.Result]:
+    """The results that pass every filter given, newest first."""
+    query = sa.select(results.c.id, results.c.report, _IS_BEST.label("best"))
+    if include_candidates:
+        query = query.add_columns(results.c.candidates)
+    if ids is not None:
+        query = query.where(results.c.id.in_(ids))
+    if device:
+        query = query.where(results.c.device_class == device.name)
+    if problem:
+        query = query.where(results.c.problem_key == problem.key, results.c.m == problem.m)
+    if environment:
+        query = query.where(results.c.environment == environment)
+    if best_only:
+        query = query.where(_IS_BEST)
+    if before_id is not None:
+        query = query.where(results.c.id < before_id)
+
+    newest = rollouts.newest_environments(connection)
+    found = []
+    for row in connection.execute(query.order_by(results.c.id.desc()).limit(limit)):
+        result = pb.Result.FromString(row.report + (row.candidates if include_candidates else b""))
+        result.id, result.best = row.id, row.best
+        if reference := newest.get(result.device):
+            result.stale = (result.spec.family, result.fingerprint) not in reference.fingerprints
+        found.append(result)
+    return found
+
+
+def _present_best(connection: sa.Connection, row: dict[str, Any]) -> sa.Row[Any] | None:
+    return connection.execute(_PRESENT_BEST, {name: row[name] for name in _SUBJECT}).first()
+
+
+def _make_best(connection: sa.Connection, row: dict[str, Any], result_id: int) -> None:
+    subject = {name: row[name] for name in _SUBJECT}
+    revisions.append(connection, bests, [{**subject, "result_id": result_id}])
