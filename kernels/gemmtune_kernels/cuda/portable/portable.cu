@@ -1,0 +1,40 @@
+// The portable GEMM, for sm_80 and later: cp.async, ldmatrix and mma.sync.
+// A block computes one part of k for one tile of D.
+#include "portable/mainloop.cuh"
+#include "portable/output.cuh"
+#include "portable/split_k.cuh"
+#include "ptx/control.cuh"
+
+#if WEIGHT_BITS == 16
+using Weights = HalfWeights;
+#elif WEIGHT_BITS == 8 && BLOCK_SCALED
+#include "portable/fp8_weights.cuh"
+using Weights = BlockScaledFp8Weights;
+#elif WEIGHT_BITS == 8
+#include "portable/fp8_weights.cuh"
+using Weights = Fp8Weights;
+#else
+#include "portable/int4_weights.cuh"
+using Weights = Int4Weights;
+#endif
+
+static_assert(Mainloop<Weights>::kStageBytes == STAGE_BYTES, "must match portable.py");
+static_assert(TileWriter::kSharedBytes <= kStages * STAGE_BYTES);
+
+extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
+    portable(const __grid_constant__ GemmArgs args) {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+
+  const int tile_index = blockIdx.x / u32(args.split_k), part = blockIdx.x % u32(args.split_k);
+  const int parts = tile_index < kMaxSplitTiles ? args.split_k : 1;
+  Tile tile;
+  if (part >= parts || !TileScheduler<kTileM, kTileN>(args).locate(tile_index, tile)) return;
+
+  Sums sums = {};
+  const KRange steps = split_range(ceil_div(args.k, kTileK), parts, part);
+  Mainloop<Weights>(args, tile, steps).accumulate(sums);
+
+  if (parts > 1 && !add_parts(sums, args, tile_index, part, tile.group_rows - tile.row)) return;
+  TileWriter(args, tile).write(sums);
+}

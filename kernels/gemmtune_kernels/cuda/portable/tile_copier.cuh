@@ -1,0 +1,134 @@
+// Copies an operand's tiles from global to shared memory, one step of k after another.
+//
+// A tile is a number of lines, each contiguous in global memory. Everything here counts bytes.
+#pragma once
+#include "portable/tiling.cuh"
+#include "ptx/memory.cuh"
+#include "thread_map.cuh"
+
+constexpr int kChunkBytes = 16;
+
+// Lines that lie one after another in shared memory.
+template <int LineBytes, int Lines>
+struct PlainTile {
+  static constexpr int kLineBytes = LineBytes, kLines = Lines, kBytes = LineBytes * Lines;
+
+  static DEVICE u32 offset(u32 byte, u32 line) { return line * kLineBytes + byte; }
+  static DEVICE u32 move(u32 start, u32 bytes, u32 lines) { return start + offset(bytes, lines); }
+};
+
+// Lines whose chunks are permuted, so that one chunk of eight lines meets every bank once.
+template <int LineBytes, int Lines>
+struct SwizzledTile {
+  static constexpr int kLineBytes = LineBytes, kLines = Lines, kBytes = LineBytes * Lines;
+  static_assert((kLineBytes & (kLineBytes - 1)) == 0);
+
+  static DEVICE u32 offset(u32 byte, u32 line) {
+    const u32 turn = kLineBytes < kBankBytes
+                         ? line * kLineBytes / kBankBytes % (kLineBytes / kChunkBytes)
+                         : line % (kBankBytes / kChunkBytes);
+    return line * kLineBytes + (byte ^ turn * kChunkBytes);
+  }
+
+  // The offset `bytes` and `lines` further on, which must share no bit with the start's. Only
+  // the permuted bits need a register: the rest becomes the instruction's immediate.
+  static DEVICE u32 move(u32 start, u32 bytes, u32 lines) {
+    constexpr u32 kPermutedBits = kBankBytes - kChunkBytes;
+    const u32 distance = offset(bytes, lines);
+    return (start ^ (distance & kPermutedBits)) + (distance & ~kPermutedBits);
+  }
+
+ private:
+  static constexpr int kBankBytes = 128;
+};
+
+// Fills a chunk with the source's first `valid_bytes`, which may be out of range, and zeros.
+template <int kAlignmentBytes>
+DEVICE void copy_chunk(SharedAddress target, const char* source, int valid_bytes) {
+  if constexpr (kAlignmentBytes >= 4) {
+#pragma unroll
+    for (int byte = 0; byte < kChunkBytes; byte += kAlignmentBytes) {
+      const int valid = max(0, min(valid_bytes - byte, kAlignmentBytes));
+      ptx::copy_async<kAlignmentBytes>(target + byte, source + byte, valid);
+    }
+  } else {  // Too narrow for an asynchronous copy.
+    Vector<u32, 4> words = {};
+#pragma unroll
+    for (int byte = 0; byte < kChunkBytes; byte += kAlignmentBytes) {
+      if (byte >= valid_bytes) continue;
+      const u32 piece = kAlignmentBytes == 2 ? *reinterpret_cast<const u16*>(source + byte)
+                                             : *reinterpret_cast<const u8*>(source + byte);
+      words[byte / 4] |= piece << byte % 4 * 8;
+    }
+    ptx::shared<Vector<u32, 4>>(target) = words;
+  }
+}
+
+// The part of a matrix that a copier walks through: from its first tile's corner to the edges.
+struct Window {
+  int first_line, end_line;
+  int first_byte, end_byte;
+};
+
+// With `kKMajor`, k runs along the lines, and otherwise across them. Beyond the window are zeros.
+template <class Layout, bool kKMajor, int kAlignmentBytes, bool kGathered = false>
+class TileCopier {
+  using Map =
+      ThreadMapV2<Layout::kLineBytes, Layout::kLines, kChunkBytes, kWarps, Arrangement::kBlocked>;
+
+ public:
+  template <Element kElement>
+  DEVICE TileCopier(const MatrixData<kElement>& matrix, const Window& window)
+      : start_(Map::get_offset()),
+        target_(Layout::offset(start_.c, start_.s)),
+        stride_bytes_(row_offset_bytes<kElement>(1, matrix.base.stride)),
+        lines_left_(window.end_line - window.first_line - start_.s),
+        bytes_left_(window.end_byte - window.first_byte - start_.c) {
+#pragma unroll
+    for (int j = 0; j < kPointers; ++j) {
+      int line = window.first_line + start_.s + j * Map::kDeltaS;
+      if (kGathered) line = min(line, window.end_line - 1);  // No index lies past the end.
+      sources_[j] = matrix.row(line) + window.first_byte + start_.c;
+    }
+  }
+
+  // Starts one of `parts` equal shares of this thread's copies for the current step.
+  DEVICE void copy(SharedAddress tile, int part, int parts) const {
+    constexpr int kAccesses = Map::kIterC * Map::kIterS;
+#pragma unroll
+    for (int access = 0; access < kAccesses; ++access) {
+      if (access * parts / kAccesses != part) continue;
+      const int j = access / Map::kIterC;
+      const int c = access % Map::kIterC * Map::kDeltaC, s = j * Map::kDeltaS;
+      if (!Map::contains(start_.c + c, start_.s + s)) continue;
+      const char* line = kGathered ? sources_[j] : sources_[0] + s * stride_bytes_;
+      const int bytes = kKMajor && kWholeSteps ? kChunkBytes : bytes_left_ - c;
+      copy_chunk<kAlignmentBytes>(tile + Layout::move(target_, c, s), line + c,
+                                  s < lines_left_ ? bytes : 0);
+    }
+  }
+
+  DEVICE void advance() {
+#pragma unroll
+    for (int j = 0; j < kPointers; ++j) {
+      sources_[j] += kKMajor ? Layout::kLineBytes : Layout::kLines * stride_bytes_;
+    }
+    if (kKMajor) {
+      bytes_left_ -= Layout::kLineBytes;
+    } else {
+      lines_left_ -= Layout::kLines;
+    }
+  }
+
+  // Later copies read nothing, which lets the pipeline drain without a branch.
+  DEVICE void stop() { lines_left_ = 0; }
+
+ private:
+  static constexpr int kPointers = kGathered ? Map::kIterS : 1;
+
+  TileOffset start_;
+  u32 target_;
+  i64 stride_bytes_;
+  int lines_left_, bytes_left_;
+  const char* sources_[kPointers];
+};
