@@ -1,0 +1,158 @@
+"""CuPy and PyTorch arrays behind one interface, without copies.
+
+Neither library is imported until one of its arrays is wanted.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from gemmtune_kernels.dtypes import Element
+from gemmtune_kernels.errors import InvalidProblem
+
+_NAMES = {
+    Element.BF16: "bfloat16",
+    Element.FP16: "float16",
+    Element.FP32: "float32",
+    Element.E4M3: "float8_e4m3fn",
+}
+_ELEMENTS = {name: element for element, name in _NAMES.items()}
+
+
+class ArrayView(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements."""
+    dtype: str
+    """An `Element` where it is one, and otherwise NumPy's name, such as `int32`."""
+    ordinal: int
+
+    @property
+    def contiguous(self) -> bool:
+        """Whether it is packed, with the last index innermost."""
+        packed_stride = 1
+        for extent, stride in zip(reversed(self.shape), reversed(self.strides), strict=True):
+            if extent > 1 and stride != packed_stride:
+                return 0 in self.shape
+            packed_stride *= extent
+        return True
+
+
+class Framework(ABC):
+    name: str
+
+    @cached_property
+    def module(self) -> Any:
+        return import_module(self.name)
+
+    @abstractmethod
+    def view(self, array: Any) -> ArrayView: ...
+
+    @abstractmethod
+    def stream(self, ordinal: int) -> int:
+        """The caller's current stream on that GPU."""
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: str, ordinal: int) -> Any:
+        """A packed array from the framework's own allocator."""
+
+    @abstractmethod
+    def dtype(self, dtype: str) -> Any:
+        """The framework's object for a `dtype` of `ArrayView`."""
+
+
+class _CuPy(Framework):
+    name = "cupy"
+
+    def view(self, array: Any) -> ArrayView:
+        item_bytes, memory = array.itemsize, array.data
+        strides = tuple([stride // item_bytes for stride in array.strides])
+        return ArrayView(memory.ptr, array.shape, strides, _name(array.dtype), memory.device_id)
+
+    def stream(self, ordinal: int) -> int:
+        stream: int = self.module.cuda.get_current_stream(ordinal).ptr
+        return stream
+
+    def empty(self, shape: Sequence[int], dtype: str, ordinal: int) -> Any:
+        cupy = self.module
+        if cupy.cuda.runtime.getDevice() == ordinal:
+            return cupy.ndarray(shape, _cupy_dtype(dtype))
+        with cupy.cuda.Device(ordinal):
+            return cupy.ndarray(shape, _cupy_dtype(dtype))
+
+    def dtype(self, dtype: str) -> Any:
+        return _cupy_dtype(dtype)
+
+
+class _Torch(Framework):
+    name = "torch"
+
+    def view(self, array: Any) -> ArrayView:
+        if not array.is_cuda:
+            raise InvalidProblem(f"the tensor is on {array.device}, not on a GPU")
+        dtype = _name(array.dtype)
+        return ArrayView(array.data_ptr(), array.shape, array.stride(), dtype, array.get_device())
+
+    def stream(self, ordinal: int) -> int:
+        # As in Inductor's output: the public call spends microseconds on a `Stream` object.
+        stream: int = self.module._C._cuda_getCurrentRawStream(ordinal)
+        return stream
+
+    def empty(self, shape: Sequence[int], dtype: str, ordinal: int) -> Any:
+        return self.module.empty(shape, dtype=_torch_dtype(dtype), device=_torch_device(ordinal))
+
+    def dtype(self, dtype: str) -> Any:
+        return _torch_dtype(dtype)
+
+
+CUPY: Framework = _CuPy()
+TORCH: Framework = _Torch()
+
+
+def framework_of(array: object) -> Framework:
+    return _framework_of_type(type(array))  # type: ignore[arg-type]
+
+
+def view_of(array: object) -> ArrayView:
+    return framework_of(array).view(array)
+
+
+@cache
+def _framework_of_type(kind: type) -> Framework:
+    for framework, base in ((CUPY, "ndarray"), (TORCH, "Tensor")):
+        if framework.name in sys.modules and issubclass(kind, getattr(framework.module, base)):
+            return framework
+    found = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+    raise InvalidProblem(f"expected a CuPy array or a PyTorch tensor on a GPU, not {found}")
+
+
+@cache
+def _name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    return _ELEMENTS.get(name, name)
+
+
+def _full_name(dtype: str) -> str:
+    return next((name for element, name in _NAMES.items() if element == dtype), dtype)
+
+
+@cache
+def _cupy_dtype(dtype: str) -> Any:
+    """CuPy takes bf16 from `ml_dtypes`, and holds FP8 as bytes."""
+    if dtype == Element.BF16:
+        return CUPY.module.dtype(import_module("ml_dtypes").bfloat16)
+    return CUPY.module.dtype("uint8" if dtype == Element.E4M3 else _full_name(dtype))
+
+
+@cache
+def _torch_dtype(dtype: str) -> Any:
+    return getattr(TORCH.module, _full_name(dtype))
+
+
+@cache
+def _torch_device(ordinal: int) -> Any:
+    return TORCH.module.device("cuda", ordinal)
