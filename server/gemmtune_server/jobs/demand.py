@@ -1,0 +1,98 @@
+"""Tuning what clients miss, or are served stale, when the workers have nothing better to do."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+
+import sqlalchemy as sa
+
+from gemmtune_kernels.buckets import bucket_m
+from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.jobs import roster, submission
+from gemmtune_server.jobs.request import MAX_PRIORITY, JobRequest
+from gemmtune_server.jobs.service import JobService
+from gemmtune_server.jobs.status import UNFINISHED, TaskState
+from gemmtune_server.jobs.tables import tasks
+from gemmtune_server.jobs.transactions import exclusive, now
+from gemmtune_server.store import bests, rollouts
+
+LABELS = {"origin": "demand"}
+PRIORITY = -MAX_PRIORITY
+_MAX_REMEMBERED = 1000
+_REST_S = 3600
+"""How long a problem is left alone after a task for it has failed or been cancelled."""
+
+
+class Demand:
+    """At most `max_queued` of its tasks are unfinished for each device class; 0 switches it off."""
+
+    def __init__(self, jobs: JobService, max_queued: int = 64) -> None:
+        self._database = jobs.database
+        self._max_queued = max_queued
+        self._wanted: dict[DeviceClass, Counter[Problem]] = defaultdict(Counter)
+        self._lock = threading.Lock()
+
+    def want(self, device: DeviceClass, counts: Mapping[Problem, int]) -> None:
+        """Count uses, and queue the most wanted. Those that find no room wait for a later call."""
+        if not self._max_queued or not (counts or self._wanted.get(device)):
+            return
+        with self._database.read() as connection:
+            if not roster.count_serving(connection, device.name):
+                return
+        with self._lock:
+            wanted = self._wanted[device]
+            for problem, count in counts.items():
+                if not problem.empty:
+                    wanted[problem.with_m(bucket_m(problem.m))] += count
+            ranked = dict(wanted.most_common(_MAX_REMEMBERED))
+            left_over = self._queue(device, ranked)
+            self._wanted[device] = Counter({problem: ranked[problem] for problem in left_over})
+
+    def _queue(self, device: DeviceClass, problems: Collection[Problem]) -> list[Problem]:
+        """Returns those that need tuning and found no room."""
+        with exclusive(self._database) as connection:  # Other servers hear of the same misses.
+            newest = rollouts.newest_environments(connection)[device.name]
+            # With the newest environment gone, any result would be stale: then only fill gaps.
+            up_to_date = roster.count_serving(connection, device.name, newest.name)
+            target = newest if up_to_date else None
+            mixed = up_to_date < roster.count_serving(connection, device.name)
+            settled = {*bests.fresh_results(connection, device, list(problems), target)}
+            settled |= _in_hand(connection, device, problems)
+            needed = [problem for problem in problems if (problem.key, problem.m) not in settled]
+            room = max(0, self._max_queued - _count_queued(connection, device))
+            if chosen := needed[:room]:
+                request = JobRequest(
+                    devices=[device],
+                    problems=chosen,
+                    environment=target.name if target and mixed else "",
+                    priority=PRIORITY,
+                    labels=LABELS,
+                )
+                submission.submit(connection, request)
+        return needed[room:]
+
+
+def _in_hand(
+    connection: sa.Connection, device: DeviceClass, problems: Collection[Problem]
+) -> set[tuple[str, int]]:
+    """The key and m of each task that is unfinished, or came to nothing a short while ago."""
+    resting = sa.and_(
+        tasks.c.state.in_((TaskState.FAILED, TaskState.CANCELLED)),
+        tasks.c.finished_at > now(connection) - _REST_S,
+    )
+    query = sa.select(tasks.c.problem_key, tasks.c.m).where(
+        tasks.c.device_class == device.name,
+        tasks.c.problem_key.in_({problem.key for problem in problems}),
+        sa.or_(tasks.c.finished_at.is_(None), resting),
+    )
+    return {(key, m) for key, m in connection.execute(query)}
+
+
+def _count_queued(connection: sa.Connection, device: DeviceClass) -> int:
+    query = sa.select(sa.func.count()).where(
+        tasks.c.state.in_(UNFINISHED),
+        tasks.c.device_class == device.name,
+        tasks.c.priority == PRIORITY,
+    )
+    return connection.execute(query).scalar_one()

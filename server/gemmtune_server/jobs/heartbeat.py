@@ -1,0 +1,56 @@
+"""Showing that a worker lives, and freeing the tasks of those that do not."""
+
+import logging
+import time
+from typing import Any
+
+import sqlalchemy as sa
+
+from gemmtune_server.jobs import claims, roster
+from gemmtune_server.jobs.queue import TaskQueue
+from gemmtune_server.jobs.roster import Identity
+from gemmtune_server.jobs.settings import WorkerSettings
+from gemmtune_server.jobs.tables import workers
+from gemmtune_server.jobs.transactions import exclusive, now
+from gemmtune_server.store.database import OUTAGES, Database, describe
+
+_log = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    def __init__(
+        self, database: Database, worker: Identity, queue: TaskQueue, settings: WorkerSettings
+    ) -> None:
+        self._database = database
+        self._worker = worker
+        self._queue = queue
+        self._lost_after_s = settings.lost_after_s
+        self._last_beat = self._connected_since = time.monotonic()
+        self._failing = False
+
+    def beat(self, **news: Any) -> None:
+        """`news` are columns of the worker's row."""
+        try:
+            with self._database.write() as connection:
+                roster.beat(connection, self._worker, self._lost_after_s, **news)
+            if time.monotonic() - self._last_beat > self._lost_after_s / 2:
+                self._connected_since = time.monotonic()
+            self._last_beat = time.monotonic()
+            self._reap()
+        except OUTAGES as error:
+            if not self._failing:
+                _log.warning("waiting for the database: %s", describe(error))
+            self._failing = True
+        else:
+            self._failing = False
+
+    def _reap(self) -> None:
+        # After an outage everyone looks dead. Give them time to show otherwise.
+        silence_counts = time.monotonic() - self._connected_since > self._lost_after_s
+        holders = self._queue.holders()
+        with exclusive(self._database) as connection:
+            survives = roster.is_alive(now(connection)) if silence_counts else roster.PRESENT
+            claims.release_orphans(connection, survives)
+            gone = holders.difference(connection.scalars(sa.select(workers.c.id).where(survives)))
+        if gone:
+            self._queue.recover(gone)

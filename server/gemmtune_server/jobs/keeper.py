@@ -1,0 +1,129 @@
+"""Holding one GPU's lock, and keeping a worker process on it."""
+
+import hashlib
+import itertools
+import logging
+import math
+import time
+from contextlib import closing
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from threading import Event, Thread
+
+from gemmtune_kernels.errors import GemmtuneError
+from gemmtune_server.jobs.child import GpuChild
+from gemmtune_server.jobs.errors import GpuHeld, WorkerFailed
+from gemmtune_server.jobs.gpu_lock import GpuLock
+from gemmtune_server.jobs.gpus import GpuSlot
+from gemmtune_server.jobs.process import Subprocess
+from gemmtune_server.jobs.settings import WorkerSettings
+from gemmtune_server.store.database import OUTAGES, Database, describe
+from gemmtune_server.store.errors import DatabaseUnavailable
+
+_POLL_INTERVAL_S = 0.05
+_RESTART_PAUSE_S = 1.0
+_EXIT_LIMIT_S = 10.0
+_log = logging.getLogger(__name__)
+
+
+class Keeper(Thread):
+    """`settled` is set once the GPU has a registered worker, or `failure` says why not."""
+
+    def __init__(self, database: Database, gpu: GpuSlot, settings: WorkerSettings) -> None:
+        super().__init__(daemon=True)
+        self._database = database
+        self._gpu = gpu
+        self._settings = settings
+        self._has_served = False
+        self.settled = Event()
+        self.failure: GemmtuneError | None = None
+        self.drain_limit_s: float | None = None
+        """Set to stop the worker."""
+
+    def run(self) -> None:
+        try:
+            with closing(self._lock_card() if self._gpu.physical else self._lock_seat()) as lock:
+                while self.drain_limit_s is None:
+                    self._keep_worker(lock)
+                    if self.drain_limit_s is None:
+                        time.sleep(_RESTART_PAUSE_S)
+        except (GemmtuneError, OSError) as error:
+            self.failure = error if isinstance(error, GemmtuneError) else WorkerFailed(str(error))
+            _log.warning("no worker for %s: %s", self._gpu.name, error)
+        finally:
+            self.settled.set()
+
+    def _lock_card(self) -> GpuLock:
+        lock = GpuLock(self._gpu.name, str(self._database))
+        while self.drain_limit_s is None and not lock.acquire():
+            time.sleep(_POLL_INTERVAL_S)  # First, so that a new holder has announced itself.
+            holder = lock.holder()
+            if holder and holder.database != str(self._database):
+                lock.close()
+                raise GpuHeld(
+                    f"{self._gpu.name} is held by process {holder.pid}, "
+                    f"which tunes for {holder.database}"
+                )
+            if holder and holder.ready:
+                self.settled.set()
+        return lock
+
+    def _lock_seat(self) -> GpuLock:
+        """The first free number among this database's stand-ins, which a restart gets again."""
+        database = hashlib.sha256(str(self._database).encode()).hexdigest()[:8]
+        for seat in itertools.count():
+            lock = GpuLock(f"{self._gpu.name}-{database}-{seat}", str(self._database))
+            if lock.acquire():
+                break
+            lock.close()
+        return lock
+
+    def _keep_worker(self, lock: GpuLock) -> None:
+        """Run a worker until it ends. Raises unless starting another could help."""
+        gpu = replace(self._gpu, name=lock.name)
+        process = Subprocess(_work, self._database.url, gpu, self._settings)
+        try:
+            self._attend(process.connection, lock)
+        except WorkerFailed:
+            raise
+        except GemmtuneError as error:
+            if not (self._has_served or isinstance(error, GpuHeld)):
+                raise
+            _log.warning("starting the worker for %s again: %s", gpu.name, error)
+        except (EOFError, ConnectionError):
+            if self.drain_limit_s is None:
+                if not self._has_served:
+                    raise WorkerFailed(f"the worker for {gpu.name} died as it started") from None
+                _log.warning("the worker for %s has ended: starting another", gpu.name)
+        finally:
+            process.kill()
+
+    def _attend(self, worker: Connection, lock: GpuLock) -> None:
+        """Listen to the worker, and pass on the order to stop."""
+        registered, told_s, deadline = False, None, math.inf
+        while time.monotonic() < deadline:
+            if worker.poll(_POLL_INTERVAL_S):
+                if error := worker.recv():
+                    raise error
+                registered = self._has_served = True
+                lock.announce(ready=True)
+                self.settled.set()
+            limit_s = self.drain_limit_s
+            if limit_s is not None and limit_s != told_s:
+                if not registered:
+                    return
+                worker.send(told_s := limit_s)
+                deadline = time.monotonic() + limit_s + _EXIT_LIMIT_S
+
+
+def _work(supervisor: Connection, url: str, gpu: GpuSlot, settings: WorkerSettings) -> None:
+    """The worker process. It sends None once it has registered, and any error that ends it."""
+    with closing(GpuChild(gpu.open, settings)) as child:
+        from gemmtune_server.jobs.worker import Worker  # DBOS loads while the child opens the GPU.
+
+        try:
+            Worker(Database.open(url), gpu.name, child, settings).serve(supervisor)
+        except OUTAGES as error:
+            supervisor.send(DatabaseUnavailable(f"the database is unavailable: {describe(error)}"))
+        except GemmtuneError as error:
+            supervisor.send(error)

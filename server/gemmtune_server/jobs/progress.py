@@ -1,0 +1,99 @@
+"""Reading how far jobs have got."""
+
+from collections import Counter
+from typing import Any
+
+import sqlalchemy as sa
+
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.jobs import roster
+from gemmtune_server.jobs.errors import UnknownJob
+from gemmtune_server.jobs.status import UNFINISHED, JobStatus, TaskState, TaskStatus
+from gemmtune_server.jobs.tables import job_tasks, jobs, tasks
+
+_STATE_IN_JOB = sa.case(
+    (job_tasks.c.cancelled_at.is_(None), tasks.c.state),
+    else_=sa.literal_column(f"'{TaskState.CANCELLED}'"),
+).label("state_in_job")
+
+
+def find_job(connection: sa.Connection, job_id: int) -> sa.Row[Any]:
+    job = connection.execute(sa.select(jobs).where(jobs.c.id == job_id)).first()
+    if job is None:
+        raise UnknownJob(f"there is no job {job_id}")
+    return job
+
+
+def job_status(connection: sa.Connection, job: sa.Row[Any]) -> JobStatus:
+    group_by = (tasks.c.device_class, tasks.c.environment, _STATE_IN_JOB)
+    ended_at = sa.func.coalesce(job_tasks.c.cancelled_at, tasks.c.finished_at)
+    groups = connection.execute(
+        sa.select(
+            *group_by,
+            sa.func.count().label("size"),
+            sa.func.sum(tasks.c.finished_at - tasks.c.started_at).label("spent_s"),
+            sa.func.max(ended_at).label("ended_at"),
+        )
+        .join(job_tasks)
+        .where(job_tasks.c.job_id == job.id)
+        .group_by(*group_by)
+    ).all()
+
+    counts = dict.fromkeys(TaskState, 0)
+    remaining: Counter[tuple[str, str]] = Counter()
+    for group in groups:
+        counts[TaskState(group.state_in_job)] += group.size
+        if group.state_in_job in UNFINISHED:
+            remaining[group.device_class, group.environment] += group.size
+
+    crews = {target: roster.count_serving(connection, *target) for target in remaining}
+    eta_s = None if remaining else 0.0
+    if remaining and all(crews.values()) and counts[TaskState.TUNED]:
+        spent_s = sum(group.spent_s for group in groups if group.state_in_job == TaskState.TUNED)
+        rounds = max(remaining[target] / crews[target] for target in remaining)
+        eta_s = max(rounds, 1) * spent_s / counts[TaskState.TUNED]
+
+    ends = (group.ended_at for group in groups)
+    return JobStatus(
+        id=job.id,
+        priority=job.priority,
+        labels=job.labels,
+        devices=tuple(sorted({group.device_class for group in groups})),
+        counts=counts,
+        created_at=job.created_at,
+        finished_at=None if remaining else max(ends, default=job.created_at),
+        eta_s=eta_s,
+        waiting_for=tuple(
+            f"{device} in {environment}" if environment else device
+            for (device, environment), crew in sorted(crews.items())
+            if not crew
+        ),
+    )
+
+
+def task_statuses(
+    connection: sa.Connection, job_id: int, after: int, limit: int
+) -> list[TaskStatus]:
+    page = (
+        sa.select(tasks, job_tasks.c.position, _STATE_IN_JOB)
+        .join(job_tasks)
+        .where(job_tasks.c.job_id == job_id, job_tasks.c.position > after)
+        .order_by(job_tasks.c.position)
+        .limit(limit)
+    )
+    return [_task_status(task) for task in connection.execute(page)]
+
+
+def _task_status(task: sa.Row[Any]) -> TaskStatus:
+    state = TaskState(task.state_in_job)
+    cancelled = state is TaskState.CANCELLED
+    return TaskStatus(
+        position=task.position,
+        device_class=task.device_class,
+        problem=Problem.from_key(task.problem_key, task.m),
+        state=state,
+        reason="the job was cancelled" if cancelled else task.reason,
+        result_id=None if cancelled else task.result_id,
+        worker_id=task.worker_id,
+        attempts=task.attempts,
+    )

@@ -1,0 +1,74 @@
+"""Keeping one worker process on each GPU."""
+
+import signal
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from gemmtune_server.jobs.gpus import GpuSlot
+from gemmtune_server.jobs.keeper import Keeper
+from gemmtune_server.jobs.settings import WorkerSettings
+from gemmtune_server.store.database import Database
+
+_POLL_INTERVAL_S = 0.05
+
+
+class Supervisor:
+    """A context manager. Leaving it lets running tasks finish; leaving by an exception does not.
+
+    A GPU that a worker of the same database holds is left to it, and taken over when it goes.
+    """
+
+    def __init__(
+        self, database_url: str, gpus: Sequence[GpuSlot], settings: WorkerSettings | None = None
+    ) -> None:
+        self._database = Database(database_url)
+        self._gpus = gpus
+        self._settings = settings or WorkerSettings()
+        self._keepers: list[Keeper] = []
+
+    def __enter__(self) -> Self:
+        self._keepers = [Keeper(self._database, gpu, self._settings) for gpu in self._gpus]
+        for keeper in self._keepers:
+            keeper.start()
+        return self
+
+    def __exit__(self, exception_type: object, *_: object) -> None:
+        try:
+            self._stop(0 if exception_type else self._settings.drain_limit_s)
+        except KeyboardInterrupt:
+            self._stop(0)
+            raise
+
+    def wait_ready(self) -> None:
+        """Until each worker has registered or given up. Raises if all have given up."""
+        for keeper in self._keepers:
+            keeper.settled.wait()
+        self.check()
+
+    def check(self) -> None:
+        """Raise the first worker's reason if every worker has given up."""
+        failures = [keeper.failure for keeper in self._keepers if keeper.failure]
+        if failures and len(failures) == len(self._keepers):
+            raise failures[0]
+
+    def run(self) -> None:
+        """Block the main thread until SIGTERM or SIGINT. A second signal acts as usual."""
+        signals: list[int] = []
+        usual = {
+            number: signal.signal(number, lambda number, _: signals.append(number))
+            for number in (signal.SIGTERM, signal.SIGINT)
+        }
+        try:
+            while not signals:
+                self.check()
+                time.sleep(_POLL_INTERVAL_S)
+        finally:
+            for number, handler in usual.items():
+                signal.signal(number, handler)
+
+    def _stop(self, limit_s: float) -> None:
+        for keeper in self._keepers:
+            keeper.drain_limit_s = limit_s
+        for keeper in self._keepers:
+            keeper.join()

@@ -1,0 +1,34 @@
+"""The lock and the clock that all processes of a fleet share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+from gemmtune_server.store.database import Database
+
+_ADVISORY_LOCK = int.from_bytes(b"gemmjobs")
+_UNIX_EPOCH_JULIAN_DAY = 2440587.5
+
+
+@contextmanager
+def exclusive(database: Database) -> Iterator[sa.Connection]:
+    """A transaction that changes tasks. They run one at a time, as all writes do on SQLite.
+
+    So a job cannot join a task while another cancels it, and no two can deadlock.
+    """
+    with database.write() as connection:
+        if not database.is_sqlite:
+            # A process that is cut off while it holds the lock must not stop the fleet.
+            limit = sa.func.set_config("idle_in_transaction_session_timeout", "15s", True)
+            connection.execute(sa.select(limit, sa.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
+        yield connection
+
+
+def now(connection: sa.Connection) -> float:
+    """Seconds since 1970 by the database's clock, as those of the hosts may disagree."""
+    if connection.dialect.name == "sqlite":
+        days = connection.execute(sa.select(sa.func.julianday("now"))).scalar_one()
+        return (float(days) - _UNIX_EPOCH_JULIAN_DAY) * 86400
+    moment = connection.execute(sa.select(sa.func.clock_timestamp())).scalar_one()
+    return float(moment.timestamp())
