@@ -1,0 +1,42 @@
+// A model of cuda/ptx/convert.cuh.
+#pragma once
+#include "machine.h"
+
+namespace ptx {
+
+template <Element kHalf>
+u32 pack(double low, double high) {
+  return machine::encode(kHalf, low) | machine::encode(kHalf, high) << 16;
+}
+
+template <Element kHalf>
+float low_to_float(u32 pair) {
+  return machine::decode(kHalf, pair);
+}
+
+template <Element kHalf>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  const auto exact = [=](int shift) {
+    const double product = double(low_to_float<kHalf>(a >> shift)) * low_to_float<kHalf>(b >> shift);
+    return product + low_to_float<kHalf>(c >> shift);
+  };
+  return pack<kHalf>(exact(0), exact(16));
+}
+
+template <Element kHalf>
+u32 subtract_pairs(u32 a, u32 b) {
+  return fma_pairs<kHalf>(b, pack<kHalf>(-1, -1), a);
+}
+
+template <Element kHalf>
+u32 multiply_pairs(u32 a, u32 b) {
+  return fma_pairs<kHalf>(a, b, 0x80008000);
+}
+
+inline u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
+
+inline u16 pack_e4m3(float low, float high) {
+  return machine::encode(Element::kE4m3, low) | machine::encode(Element::kE4m3, high) << 8;
+}
+
+}  // namespace ptx
