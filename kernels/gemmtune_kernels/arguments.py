@@ -71,10 +71,12 @@ class Operands:
     """Elements from one matrix of a strided batch to the next, for A, B, C and D."""
 
 
-GEMM_ARGS = struct.Struct("<" + "Qi4xQQ" * 4 + "Qiii4x" * 2 + "QQQ" + "ff" + "iiii" + "iii4x")
+GEMM_ARGS = struct.Struct("<" + "Qi4xQQ" * 4 + "Qiii4x" * 2 + "QQQ" + "ff" + "iiii" + "iiii")
 
 
-def pack_gemm_args(plan: LaunchPlan, operands: Operands, workspace: int) -> bytes:
+def pack_gemm_args(
+    plan: LaunchPlan, operands: Operands, workspace: int, pdl: bool = False
+) -> bytes:
     return GEMM_ARGS.pack(
         *operands.a,
         *operands.b,
@@ -94,4 +96,5 @@ def pack_gemm_args(plan: LaunchPlan, operands: Operands, workspace: int) -> byte
         plan.split_k,
         plan.swizzle,
         plan.stages,
+        pdl,
     )

@@ -1,6 +1,25 @@
-"""The cost model."""
+"""The cost model: from what a launch has to do to an estimate of its time.
 
+A launch is held up by whichever resource it strains most, and pays fixed costs besides. The
+demands come from the kernel and the device's nominal rates; what each is worth was fitted to
+recorded races by `benchmarks/fit_cost_model.py`.
+"""
+
+import json
+from functools import cache
+from importlib import resources
 from typing import NamedTuple
+
+from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.dtypes import Element
+from gemmtune_kernels.plan import ceil_div
+from gemmtune_kernels.problem import Problem
+
+BOTTLENECK_SHARPNESS = 4
+"""Bottlenecks combine as this norm: two that are close cost more than either alone."""
+
+_SHARED_BYTES_PER_CYCLE = 128
+_L2_BYTES_PER_SM_CYCLE = 32
 
 
 class Work(NamedTuple):
@@ -20,3 +39,126 @@ class Work(NamedTuple):
     tile_elements: int
     split_k: int = 1
     cluster: int = 1
+    serial_ops_per_step: float = 1
+    """Operations that one warp must finish, one after another, in each step."""
+    overlaps_epilogue: bool = False
+
+    def waves(self, device: DeviceClass) -> int:
+        return ceil_div(self.items, device.sm_count * self.resident_blocks)
+
+
+class Bottlenecks(NamedTuple):
+    dram: float
+    tensor_cores: float
+    shared_memory: float
+    l2: float
+    sm_port: float
+    load_latency: float
+    instruction_latency: float
+
+
+class Overheads(NamedTuple):
+    launch: float
+    per_wave: float
+    per_block: float
+    epilogue: float
+    pipeline_fill: float
+    split: float
+    partial_sums: float
+    wide_cluster: float
+
+
+PRIOR = (
+    Bottlenecks(1.1, 1.3, 1.0, 1.0, 0.6, 0.8, 0.03),
+    Overheads(2.5, 0.3, 0.05, 0.05, 1.0, 0.6, 0.1, 0.1),
+)
+"""Weights from first principles: where the fit starts, and what an unfitted family gets."""
+
+
+def demands(work: Work, problem: Problem, device: DeviceClass) -> tuple[Bottlenecks, Overheads]:
+    """Microseconds at nominal rates where the device has one, and plain counts elsewhere."""
+    waves = work.waves(device)
+    busiest_sm_items = ceil_div(work.items, device.sm_count)
+    busiest_sm_steps = busiest_sm_items * work.steps
+    mean_sm_steps = work.items * work.steps / device.sm_count
+    flops_us = work.flops_per_step * device.sm_count / _flops_per_us(problem, device)
+    shared_us = work.shared_bytes_per_step / (_SHARED_BYTES_PER_CYCLE * device.clock_mhz)
+    load_us = work.load_bytes_per_step / (_L2_BYTES_PER_SM_CYCLE * device.clock_mhz)
+    tile_kilo_elements = work.tile_elements / 1024
+    is_split = work.split_k > 1
+    return (
+        Bottlenecks(
+            dram=_dram_us(problem, device),
+            tensor_cores=busiest_sm_steps * flops_us,
+            shared_memory=busiest_sm_steps * shared_us,
+            l2=mean_sm_steps * load_us,
+            sm_port=busiest_sm_steps * load_us,
+            load_latency=waves * work.steps / work.steps_in_flight,
+            instruction_latency=waves * work.steps * work.serial_ops_per_step,
+        ),
+        Overheads(
+            launch=1,
+            per_wave=waves,
+            per_block=busiest_sm_items,
+            epilogue=tile_kilo_elements * (1 if work.overlaps_epilogue else waves),
+            pipeline_fill=load_us,
+            split=is_split * waves,
+            partial_sums=is_split * tile_kilo_elements * busiest_sm_items,
+            wide_cluster=max(work.cluster - 2, 0)
+            / work.resident_blocks
+            * work.items
+            / device.sm_count,
+        ),
+    )
+
+
+def estimate_us(family: str, work: Work, problem: Problem, device: DeviceClass) -> float:
+    bottlenecks, overheads = demands(work, problem, device)
+    bottleneck_weights, overhead_weights = _fitted().get(model_name(family, problem), PRIOR)
+    strain = sum(
+        (weight * demand) ** BOTTLENECK_SHARPNESS
+        for weight, demand in zip(bottleneck_weights, bottlenecks, strict=True)
+    )
+    fixed_us = sum(w * demand for w, demand in zip(overhead_weights, overheads, strict=True))
+    return float(strain ** (1 / BOTTLENECK_SHARPNESS) + fixed_us)
+
+
+def model_name(family: str, problem: Problem) -> str:
+    """Each family has its own weights for each width of B."""
+    return f"{family}/{problem.dtype.weight.bits}"
+
+
+def roofline_us(problem: Problem, device: DeviceClass) -> float:
+    """The least time that the device's nominal memory and tensor-core rates allow."""
+    flops = 2 * problem.batch * problem.m * problem.n * problem.k
+    return max(_dram_us(problem, device), flops / _flops_per_us(problem, device))
+
+
+def groups_in_use(problem: Problem) -> float:
+    """How many experts are expected to get a row when rows are routed at random."""
+    groups = max(problem.groups, 1)
+    return float(groups * (1 - (1 - 1 / groups) ** problem.m))
+
+
+def _dram_us(problem: Problem, device: DeviceClass) -> float:
+    p = problem
+    bits = (
+        p.m * p.k * p.a_dtype.bits
+        + p.n * p.k * p.dtype.weight.bits * groups_in_use(p)
+        + p.m * p.out_n * p.out_dtype.bits * (1 + p.reads_c)
+    )
+    return p.batch * bits / 8 / (device.bandwidth_gbps * 1e3)
+
+
+def _flops_per_us(problem: Problem, device: DeviceClass) -> float:
+    speed = {Element.E4M3: 2.0, Element.FP32: 0.5}.get(problem.a_dtype, 1.0)
+    return device.dense_tflops * 1e6 * speed
+
+
+@cache
+def _fitted() -> dict[str, tuple[Bottlenecks, Overheads]]:
+    text = resources.files(__package__).joinpath("cost_model.json").read_text()
+    return {
+        name: (Bottlenecks(**weights["bottlenecks"]), Overheads(**weights["overheads"]))
+        for name, weights in json.loads(text).items()
+    }

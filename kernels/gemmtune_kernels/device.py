@@ -63,8 +63,11 @@ class DeviceClass:
     @property
     def dense_tflops(self) -> float:
         """Nominal 16-bit tensor-core rate."""
-        _, flops_per_cycle, clock_mhz = self._architecture
-        return self.sm_count * flops_per_cycle * clock_mhz / 1e6
+        return self.sm_count * self._architecture.dense_flops_per_sm_cycle * self.clock_mhz / 1e6
+
+    @property
+    def clock_mhz(self) -> int:
+        return self._architecture.nominal_clock_mhz
 
     @property
     def has_fp8(self) -> bool:

@@ -73,7 +73,8 @@ class LaunchPlan:
     threads: int
     shared_bytes: int
     cluster: int = 1
-    tensor_maps: tuple[TensorMap, ...] = ()
+    tensor_maps: tuple[TensorMap | None, ...] = ()
+    """None is a parameter that this variant never reads: any 128 bytes will do."""
     n: int
     k: int
     split_k: int = 1

@@ -22,6 +22,7 @@ struct GemmArgs {
   float alpha, beta;
   int m, n, k, groups;
   int split_k, swizzle, stages;
+  int starts_early;  // Launched with PDL, so there is time to fetch weights ahead.
 
   // Zero before a launch, and to be left zero.
   DEVICE int* counters() const { return reinterpret_cast<int*>(workspace); }

@@ -28,7 +28,7 @@ struct MatrixData {
   StridedPtr base;
   const int* indices;
 
-  DEVICE int physical_row(int row) const { return indices ? __ldg(indices + row) : row; }
+  DEVICE int physical_row(int row) const { return indices ? indices[row] : row; }
   DEVICE char* row(int row) const {
     return base.ptr + row_offset_bytes<kElement>(physical_row(row), base.stride);
   }
@@ -45,7 +45,7 @@ DEVICE MatrixData<kElement> resolve(const MatrixParam& param, int group) {
       data.indices =
           is_table ? reinterpret_cast<const int* const*>(param.indices)[group] : param.indices;
     }
-    const int first_row = param.offsets ? __ldg(param.offsets + group) : 0;
+    const int first_row = param.offsets ? param.offsets[group] : 0;
     if (data.indices) {
       data.indices += first_row;
     } else {

@@ -59,7 +59,7 @@ class TileScheduler {
       int offsets[kGroupsPerLane + 1];
 #pragma unroll
       for (int i = 0; i <= kGroupsPerLane; ++i) {
-        offsets[i] = __ldg(args_.d.offsets + min(first_group + i, args_.groups));
+        offsets[i] = args_.d.offsets[min(first_group + i, args_.groups)];
       }
       int lane_tiles = 0;
 #pragma unroll

@@ -75,12 +75,13 @@ class Kernel(ABC):
     def params(self) -> tuple[tuple[str, int], ...]:
         return tuple(sorted((name, int(value)) for name, value in asdict(self).items()))
 
-    def spec(self, setting: Setting, workspace_bytes: int = 0) -> LaunchSpec:
+    def spec(self, setting: Setting, workspace_bytes: int = 0, swizzle: int = 0) -> LaunchSpec:
         return LaunchSpec(
             self.family,
             self.version,
             self.params,
             split_k=setting.split_k,
+            swizzle=swizzle,
             stages=setting.stages,
             workspace_bytes=workspace_bytes,
         )

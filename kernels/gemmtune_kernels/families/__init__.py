@@ -1,0 +1,28 @@
+"""The registry of our own kernel families. cuBLASLt names its candidates only on a GPU."""
+
+from functools import cache
+
+from gemmtune_kernels.errors import InfeasibleSpec
+from gemmtune_kernels.families.kernel import Kernel
+from gemmtune_kernels.spec import LaunchSpec
+
+FAMILIES: tuple[type[Kernel], ...] = ()
+"""Earlier families decide the batch-invariant order, so a new one goes last."""
+
+
+@cache
+def all_kernels() -> tuple[Kernel, ...]:
+    return tuple(kernel for family in FAMILIES for kernel in family.variants())
+
+
+def kernel_of(spec: LaunchSpec) -> Kernel:
+    """The kernel that a spec names. Only what this release lists ever reaches the compiler."""
+    kernel = _kernels_by_name().get((spec.family, spec.version, spec.params))
+    if kernel is None:
+        raise InfeasibleSpec(f"this release has no kernel {spec} of version {spec.version}")
+    return kernel
+
+
+@cache
+def _kernels_by_name() -> dict[tuple[object, ...], Kernel]:
+    return {(kernel.family, kernel.version, kernel.params): kernel for kernel in all_kernels()}
