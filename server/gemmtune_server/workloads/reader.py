@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from gemmtune_kernels.dtypes import DType
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_server.workloads import model, shape_list, tunableop
 from gemmtune_server.workloads.files import parse_json, read_text
@@ -24,7 +25,7 @@ def read_workloads(names: Iterable[str], options: Options) -> Workload:
 
 def _read(name: str, options: Options, workload: Workload) -> None:
     if SHAPE.fullmatch(name):
-        workload.add(parse_shape(name, options.dtype))
+        workload.add(parse_shape(name, options.dtype or DType.BF16))
         return
     path = Path(name)
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name.)

@@ -11,7 +11,9 @@ from gemmtune_kernels.dtypes import DType, parse_dtype
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.problem import Problem
 
-SHAPE = re.compile(r"\s*(-?\d+)\s*[xX×]\s*(-?\d+)\s*[xX×]\s*(-?\d+)\s*")
+SHAPE = re.compile(
+    r"\s*(?P<m>-?\d+)\s*[xX×]\s*(?P<n>-?\d+)\s*[xX×]\s*(?P<k>-?\d+)(?P<details>\s[\w\s=]*)?"
+)
 
 _OTHER_NAMES = {
     "m": ("tokens", "num_tokens"),
@@ -47,12 +49,21 @@ def column_named(heading: str) -> str | None:
     return _COLUMNS.get(re.sub(r"\(.*\)|[\W_]", "", heading[:80].lower()))
 
 
-def parse_shape(text: str, dtype: object = None) -> Problem:
-    """Read `MxNxK`."""
+def parse_shape(text: str, default_dtype: DType) -> Problem:
+    """Read a problem as it is printed: `16x4096x4096`, or `16x4096x4096 fp8 scaling=tensor`."""
+    return parse_row(shape_cells(text), default_dtype)
+
+
+def shape_cells(text: str) -> dict[str, str]:
     if not (match := SHAPE.fullmatch(text)):
         raise InvalidProblem(f"{text[:40]!r} is not MxNxK, such as 16x4096x4096")
-    m, n, k = map(_whole_number, "mnk", match.groups())
-    return Problem(m, n, k, dtype or DType.BF16)
+    cells = {size: match[size] for size in "mnk"}
+    for word in (match["details"] or "").split():
+        name, equals, value = word.rpartition("=")
+        if not (column := column_named(name) if equals else "dtype"):
+            raise InvalidProblem(f"a problem has no field {name[:40]!r}")
+        cells[column] = value
+    return cells
 
 
 def filled_cells(row: Mapping[str, object]) -> dict[str, str]:

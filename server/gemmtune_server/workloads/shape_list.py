@@ -11,7 +11,13 @@ from typing import Any
 
 from gemmtune_kernels.dtypes import DType
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_server.workloads.row import SHAPE, column_named, filled_cells, names_dtype, parse_row
+from gemmtune_server.workloads.row import (
+    column_named,
+    filled_cells,
+    names_dtype,
+    parse_row,
+    shape_cells,
+)
 from gemmtune_server.workloads.workload import Options, Workload, WorkloadError
 
 _DELIMITERS = ",;\t| "
@@ -90,8 +96,8 @@ class _Rows:
             self.add({column: item[key] for key in item if (column := column_named(key))})
         elif isinstance(item, list) and len(item) == 3:
             self.add(dict(zip("mnk", item, strict=True)))
-        elif isinstance(item, str) and (shape := SHAPE.fullmatch(item)):
-            self.add(dict(zip("mnk", shape.groups(), strict=True)))
+        elif isinstance(item, str):
+            self.add(shape_cells(item))
         else:
             raise InvalidProblem("neither an object with m, n and k, [m, n, k] nor MxNxK")
 

@@ -44,20 +44,21 @@ def _grouped_query(
     if not config.count("head_dim") and hidden % heads:
         raise WorkloadError(f"no head_dim, and {heads} heads do not divide hidden_size = {hidden}")
     head_dim = config.size("head_dim", hidden // heads)
-    q_width = shard("num_attention_heads", heads, tp) * head_dim
+    v_dim = config.size("v_head_dim", head_dim)
+    q_heads = shard("num_attention_heads", heads, tp)
 
     kv_heads = _kv_heads(config, block, heads)
     repeated = tp % kv_heads == 0  # Where there are too few to go round, GPUs hold copies.
     kv_heads = 1 if repeated else shard("num_key_value_heads", kv_heads, tp)
     modules = {
-        "self_attn.q_proj": q_width * (2 if config.flag("attn_output_gate") else 1),
+        "self_attn.q_proj": q_heads * head_dim * (2 if config.flag("attn_output_gate") else 1),
         "self_attn.k_proj": kv_heads * head_dim,
-        "self_attn.v_proj": kv_heads * head_dim,
+        "self_attn.v_proj": kv_heads * v_dim,
     }
     qkv_bias = config.flag("qkv_bias", "attention_bias", "bias")
     yield Projection("self_attn.qkv_proj", modules, hidden, qkv_bias)
     o_bias = config.flag("o_bias", "attention_bias", "bias")
-    yield linear("self_attn.o_proj", hidden, q_width, bias=o_bias)
+    yield linear("self_attn.o_proj", hidden, q_heads * v_dim, bias=o_bias)
 
 
 def _kv_heads(config: Config, block: dict[str, Any], heads: int) -> int:

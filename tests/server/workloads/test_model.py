@@ -1,0 +1,264 @@
+import json
+from collections import defaultdict
+
+import pytest
+
+from gemmtune_kernels.buckets import bucket_m
+from gemmtune_kernels.dtypes import DType
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.workloads import Options, WorkloadError, read_workloads
+
+DENSE = {
+    "model_type": "llama",
+    "hidden_size": 512,
+    "intermediate_size": 1536,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 1000,
+    "torch_dtype": "bfloat16",
+}
+EXPERTS = DENSE | {
+    "model_type": "qwen3_moe",
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+}
+LATENT = DENSE | {
+    "model_type": "deepseek_v3",
+    "q_lora_rank": 192,
+    "kv_lora_rank": 128,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 40,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 128,
+    "first_k_dense_replace": 1,
+}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64}
+
+
+@pytest.fixture
+def layers(read):
+    """Each layer's problems at three tokens, as text."""
+
+    def layers(config, **options):
+        found = defaultdict(list)
+        for problem, names in read(json.dumps(config), m=(3,), **options).layers.items():
+            for name in names:
+                found[name].append(str(problem))
+        return {name: " & ".join(problems) for name, problems in found.items()}
+
+    return layers
+
+
+def compressed(weights, activations=None, **settings):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"g": group}, **settings}
+
+
+def test_projections_are_fused_as_servers_fuse_them(layers):
+    assert layers(DENSE) == {
+        "self_attn.qkv_proj": "3x768x512 bf16",
+        "self_attn.o_proj": "3x512x512 bf16",
+        "mlp.gate_up_proj": "3x3072x512 bf16 activation=gated_silu",
+        "mlp.down_proj": "3x512x1536 bf16",
+        "lm_head": "3x1000x512 bf16",
+    }
+
+
+def test_fusing_can_be_switched_off(layers):
+    assert layers(DENSE, fuse_activations=False)["mlp.gate_up_proj"] == "3x3072x512 bf16"
+    apart = layers(DENSE, fuse_projections=False)
+    assert (apart["self_attn.k_proj"], apart["mlp.up_proj"]) == (
+        "3x128x512 bf16",
+        "3x1536x512 bf16",
+    )
+
+
+def test_tensor_parallelism_repeats_scarce_kv_heads_and_pads_the_vocabulary(layers):
+    assert layers(DENSE, tensor_parallel=4) == {
+        "self_attn.qkv_proj": "3x256x512 bf16",
+        "lm_head": "3x256x512 bf16",
+        "self_attn.o_proj": "3x512x128 bf16",
+        "mlp.gate_up_proj": "3x768x512 bf16 activation=gated_silu",
+        "mlp.down_proj": "3x512x384 bf16",
+    }
+
+
+@pytest.mark.parametrize(
+    ("tp", "ep", "groups", "width"),
+    [(1, 1, 16, 256), (4, 1, 16, 64), (4, 4, 4, 256), (4, 2, 8, 128)],
+)
+def test_experts_are_split_or_shared_out(layers, tp, ep, groups, width):
+    found = layers(EXPERTS, tensor_parallel=tp, expert_parallel=ep)
+    gate_up = Problem(
+        12, 2 * width, 512, groups=groups, a_striding="indexed", activation="gated_silu"
+    )
+    assert found["mlp.experts.gate_up_proj"] == str(gate_up)
+    assert found["mlp.experts.down_proj"] == str(Problem(12, 512, width, groups=groups))
+    assert found["mlp.gate"] == "3x16x512 bf16"
+    assert "mlp.down_proj" not in found
+
+
+def test_latent_attention_keeps_its_low_rank_projections_whole(layers):
+    found = layers(LATENT, tensor_parallel=2)
+    assert found["self_attn.qkv_a_proj"] == "3x336x512 bf16"
+    assert found["self_attn.q_b_proj"] == "3x192x192 bf16"
+    assert found["self_attn.kv_b_proj"] == "3x288x128 bf16"
+    assert found["self_attn.o_proj"] == "3x512x160 bf16"
+    assert found["mlp.down_proj"] == "3x512x768 bf16"
+    assert found["mlp.shared_experts.down_proj"] == "3x512x128 bf16"
+    assert layers(LATENT | {"q_lora_rank": None})["self_attn.q_proj"] == "3x384x512 bf16"
+
+
+def test_gpt2_names_and_multi_query(layers):
+    config = {"model_type": "gpt2", "n_embd": 128, "n_head": 4, "n_layer": 1, "n_inner": None}
+    assert layers(config)["mlp.up_proj"] == "3x512x128 bf16 bias=1 activation=gelu"
+    found = layers(config | {"model_type": "gpt_bigcode"})
+    assert found["self_attn.qkv_proj"] == "3x192x128 bf16 bias=1"
+
+
+def test_a_nested_config_takes_its_types_defaults_and_says_so(read):
+    text = {"model_type": "gemma3_text", "hidden_size": 640, "intermediate_size": 1280}
+    config = {"model_type": "gemma3", "text_config": text, "torch_dtype": "float16"}
+    workload = read(json.dumps(config), m=(1,))
+    assert workload.problems[0] == Problem(1, (8 + 4 + 4) * 256, 640, "fp16")
+    assert Problem(1, 2560, 640, "fp16") in workload.problems  # Its gate is not SiLU.
+    assert any("head_dim = 256" in note for note in workload.notes)
+
+
+def test_layers_may_differ(layers):
+    blocks = [
+        {"attention": {"n_heads_in_group": 8}, "ffn": {"ffn_mult": 2.0}},
+        {"attention": {"no_op": True}, "ffn": {"ffn_mult": 0.5}},
+    ]
+    sizes = {"intermediate_size": None, "num_key_value_heads": None, "block_configs": blocks}
+    found = layers(DENSE | {"model_type": "nemotron-nas"} | sizes)
+    assert found["self_attn.qkv_proj"] == "3x640x512 bf16"
+    assert found["mlp.down_proj"] == "3x512x768 bf16 & 3x512x256 bf16"
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (AWQ, "w4a16 group_size=64"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1}, "w4a16 group_size=1536"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8"),
+        ({"quant_method": "fp8", "activation_scheme": "static"}, "fp8 scaling=tensor"),
+        ({"quant_method": "fbgemm_fp8"}, "fp8 scaling=channel"),
+        (compressed({"num_bits": 4, "strategy": "group", "group_size": 128}), "w4a16"),
+        (compressed({"type": "float", "strategy": "channel"}), "fp8 a_dtype=bf16 scaling=channel"),
+        (
+            compressed({"type": "float", "strategy": "channel"}, {"type": "float"}),
+            "fp8 scaling=channel",
+        ),
+    ],
+)
+def test_quantised_layers_but_not_the_head(layers, settings, expected):
+    found = layers(DENSE | {"quantization_config": settings})
+    assert found["mlp.down_proj"] == f"3x512x1536 {expected}"
+    assert found["lm_head"] == "3x1000x512 bf16"
+
+
+@pytest.mark.parametrize(
+    ("patterns", "expected"),
+    [
+        (["down_proj"], "bf16"),
+        (["model.layers.*.mlp"], "bf16"),
+        (["re:.*\\.mlp\\.down.*"], "bf16"),
+        (["language_model.model.layers.1.mlp.down_proj"], "w4a16 group_size=64 & 3x512x1536 bf16"),
+        (["gate", "down", "visual.blocks.0.mlp.down_proj", "layers.10"], "w4a16 group_size=64"),
+    ],
+)
+def test_modules_left_unquantised(layers, patterns, expected):
+    found = layers(DENSE | {"quantization_config": AWQ | {"modules_to_not_convert": patterns}})
+    assert found["mlp.down_proj"] == f"3x512x1536 {expected}"
+
+
+def test_modules_that_are_stored_differently_do_not_fuse(layers):
+    found = layers(DENSE | {"quantization_config": AWQ | {"dynamic": {"-:.*k_proj": {}}}})
+    assert found["self_attn.k_proj"] == "3x128x512 bf16"
+    assert found["self_attn.v_proj"] == "3x128x512 w4a16 group_size=64"
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "gptq", "bits": 3}, "3-bit"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "int8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "blocks of [64, 64]"),
+        (compressed({"type": "int"}, {"type": "int"}, ignore=["lm_head"]), "int8"),
+    ],
+)
+def test_a_format_that_we_lack_is_named_and_never_swapped(read, settings, name):
+    workload = read(json.dumps(DENSE | {"quantization_config": settings}), m=(1,))
+    assert workload.problems == [Problem(1, 1000, 512)]
+    assert len(workload.skipped) == 4 and all(name in line for line in workload.skipped)
+
+
+def test_the_dtype_option_sets_the_activations_or_quantises(layers):
+    found = layers(DENSE | {"quantization_config": AWQ}, dtype=DType.FP16)
+    assert found["self_attn.o_proj"] == "3x512x512 w4a16 a_dtype=fp16 group_size=64"
+    found = layers(EXPERTS, dtype=DType.FP8)
+    assert (found["self_attn.o_proj"], found["mlp.gate"]) == ("3x512x512 fp8", "3x16x512 bf16")
+
+
+def test_a_folder_may_keep_its_quantisation_in_a_file_of_its_own(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    (tmp_path / "quantize_config.json").write_text('{"bits": 4, "group_size": 32}')
+    problems = read_workloads([str(tmp_path)], Options(m=(1,))).problems
+    assert Problem(1, 512, 1536, "w4a16", group_size=32) in problems
+
+
+def test_the_ladder_serves_every_batch_up_to_its_top(read):
+    def token_counts(n, **options):
+        return {p.m for p in read(json.dumps(DENSE), **options).problems if p.n == n}
+
+    assert token_counts(768) == {bucket_m(m) for m in range(1, 513)}
+    assert max(token_counts(768, max_tokens=3000)) == 3000
+    assert max(token_counts(1000, max_tokens=3000)) == 512  # The head sees no prompts.
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "cause"),
+    [
+        ({"model_type": "novel", "hidden_act": "silu", "vocab_size": None}, {}, "no vocab_size"),
+        ({"model_type": "novel", "num_key_value_heads": None}, {}, "no num_key_value_heads"),
+        ({"hidden_size": -512}, {}, "hidden_size must be a whole number"),
+        ({"intermediate_size": 0}, {}, "intermediate_size must be positive"),
+        ({"num_hidden_layers": 10**6}, {}, "limit"),
+        ({"torch_dtype": "int8"}, {}, "'int8'"),
+        ({"is_encoder_decoder": True}, {}, "encoder-decoder"),
+        ({}, {"tensor_parallel": 3}, "num_attention_heads = 8 3 ways"),
+        (EXPERTS, {"expert_parallel": 5}, "--ep cannot split"),
+    ],
+)
+def test_a_size_is_never_guessed(read, change, options, cause):
+    with pytest.raises(WorkloadError, match=cause):
+        read(json.dumps(DENSE | change), **options)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "glm4", "starcoder2", "phi"]
+)
+def test_unfused_problems_are_the_linear_modules_that_transformers_builds(read, model_type):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=1)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    built = {
+        (
+            module.out_features // (2 if "gate_up" in name else 1),
+            module.in_features,
+            module.bias is not None,
+        )
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+    }
+    workload = read(config.to_json_string(), m=(1,), fuse_projections=False)
+    assert {(problem.n, problem.k, problem.bias) for problem in workload.problems} == built
