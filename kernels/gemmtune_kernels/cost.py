@@ -140,6 +140,14 @@ def groups_in_use(problem: Problem) -> float:
     return float(groups * (1 - (1 - 1 / groups) ** problem.m))
 
 
+def token_tiles(problem: Problem, tile_m: int) -> int:
+    """How many tiles the rows are expected to take. A group's last is half empty on average."""
+    if not problem.groups:
+        return ceil_div(problem.m, tile_m)
+    used = groups_in_use(problem)
+    return round(max(used, problem.m / tile_m + used / 2))
+
+
 def _dram_us(problem: Problem, device: DeviceClass) -> float:
     p = problem
     bits = (

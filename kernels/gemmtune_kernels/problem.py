@@ -156,6 +156,11 @@ class Problem:
         return self.dtype in (DType.FP8, DType.W4A16)
 
     @property
+    def linear_orders(self) -> bool:
+        """Whether the operands lie as a linear layer's do."""
+        return (self.a_order, self.b_order, self.d_order) == (Order.ROW, Order.COL, Order.ROW)
+
+    @property
     def empty(self) -> bool:
         """Whether D has no elements, so that there is nothing to launch or tune."""
         return self.m == 0 or self.n == 0
@@ -233,8 +238,7 @@ class Problem:
             if self.k % self.group_size:
                 yield f"group size {self.group_size} does not divide k = {self.k}"
 
-        linear_orders = (self.a_order, self.b_order, self.d_order) == ("row", "col", "row")
-        if (self.quantised or self.groups) and not linear_orders:
+        if (self.quantised or self.groups) and not self.linear_orders:
             yield "quantised and grouped problems need row-major A and D, and B stored [n, k]"
         if self.batch > 1 and (self.quantised or self.groups):
             yield "a strided batch can be neither quantised nor grouped"

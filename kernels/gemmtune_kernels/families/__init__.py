@@ -3,10 +3,14 @@
 from functools import cache
 
 from gemmtune_kernels.errors import InfeasibleSpec
+from gemmtune_kernels.families.hopper_persistent import HopperPersistent
+from gemmtune_kernels.families.hopper_small import HopperSmall
 from gemmtune_kernels.families.kernel import Kernel
+from gemmtune_kernels.families.portable import Portable
+from gemmtune_kernels.families.streaming import Streaming
 from gemmtune_kernels.spec import LaunchSpec
 
-FAMILIES: tuple[type[Kernel], ...] = ()
+FAMILIES: tuple[type[Kernel], ...] = (HopperSmall, HopperPersistent, Streaming, Portable)
 """Earlier families decide the batch-invariant order, so a new one goes last."""
 
 

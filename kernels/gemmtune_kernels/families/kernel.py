@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 from gemmtune_kernels.cost import Work
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.dtypes import Element
-from gemmtune_kernels.layout import Activation, Scaling, Striding
+from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Activation, Scaling, Striding
 from gemmtune_kernels.plan import KernelSource, LaunchPlan
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
@@ -73,7 +73,9 @@ class Kernel(ABC):
 
     @cached_property
     def params(self) -> tuple[tuple[str, int], ...]:
-        return tuple(sorted((name, int(value)) for name, value in asdict(self).items()))
+        """Defaults are left out, so a field added later leaves stored specs as they are."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return tuple(sorted((f.name, int(value)) for f, value in values if value != f.default))
 
     def spec(self, setting: Setting, workspace_bytes: int = 0, swizzle: int = 0) -> LaunchSpec:
         return LaunchSpec(
@@ -87,13 +89,23 @@ class Kernel(ABC):
         )
 
     def source(self, problem: Problem, **more_defines: int) -> KernelSource:
-        """Each param, and each of `more_defines`, becomes a macro in upper case."""
-        own = {name.upper(): int(value) for name, value in (*self.params, *more_defines.items())}
+        """Each field, and each of `more_defines`, becomes a macro in upper case."""
+        own = {name.upper(): int(value) for name, value in (asdict(self) | more_defines).items()}
         defines = tuple(sorted((problem_defines(problem) | own).items()))
         return KernelSource(self.file, self.family, defines)
 
     def __str__(self) -> str:
         return str(self.spec(Setting()))
+
+
+def linear_layer_objections(problem: Problem) -> Iterator[str]:
+    """For kernels that read both operands along k, 16 bytes at a time."""
+    if problem.batch > 1:
+        yield "it takes no strided batches"
+    if not problem.linear_orders:
+        yield "it needs row-major A and D, and B stored [n, k]"
+    if min(problem.a_alignment, problem.b_alignment) < MAX_ALIGNMENT_BYTES:
+        yield "it needs the rows of A and B aligned to 16 bytes"
 
 
 def problem_defines(problem: Problem) -> dict[str, int]:

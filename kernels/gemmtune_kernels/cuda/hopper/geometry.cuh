@@ -1,0 +1,67 @@
+// The shape of a Hopper block's work. `HopperKernel` in Python sets the macros and sizes shared
+// memory to match.
+#pragma once
+#include "int4.cuh"
+#include "problem.cuh"
+
+constexpr int kTileM = TILE_M;  // Tokens.
+constexpr int kTileN = TILE_N;  // Weight rows.
+constexpr int kTileK = TILE_K;
+
+// wgmma's first operand comes in strips of 64 rows, and its second in any multiple of 8. A
+// transposed kernel makes the weights the first, so that a few tokens waste little.
+constexpr bool kTransposed = TRANSPOSED;
+constexpr int kStripRows = 64;
+constexpr int kMmaN = WGMMA_N;
+constexpr int kTileWarpgroups = WARPGROUPS;  // Those that share one tile's strips.
+constexpr int kTileWarps = kTileWarpgroups * kWarpgroupThreads / kWarpThreads;
+constexpr int kStrips = (kTransposed ? kTileN : kTileM) / kStripRows / kTileWarpgroups;
+static_assert(kMmaN == (kTransposed ? kTileM : kTileN));
+
+// One warpgroup's share of a tile.
+using Sums = float[kStrips][kMmaN / 2];
+
+// Blocks that work on neighbouring tiles and multicast the operand that they have in common.
+constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
+constexpr int kMulticastBlocks = kClusterM * kClusterN;
+static_assert(kClusterM == 1 || kClusterN == 1);
+
+// Operands lie in shared memory as slabs, whose rows are one 128-byte swizzle span of k.
+constexpr int kSlabRowBytes = 128;
+constexpr int kSlabK = kSlabRowBytes * 8 / kBits<kTypeA>;
+constexpr int kSlabs = kTileK / kSlabK;
+constexpr int kTokenSlabBytes = kTileM * kSlabRowBytes;
+constexpr int kWeightSlabBytes = kTileN * kSlabRowBytes;
+
+constexpr bool kInt4 = kTypeB == Element::kU4;
+using Blob = Int4Blob<kTypeA, kInt4GroupSize>;
+constexpr int kBlobsPerStrip = kTileK / Blob::kDepth;
+
+// FP8 scales of one slab: one for each token, then one for each run of weight rows that cannot
+// straddle a block (two if gate and up rows alternate within it).
+constexpr bool kFp8 = kTypeB == Element::kE4m3;
+constexpr int kScaleRunRows = kTileN % kFp8Block == 0 ? kFp8Block : kTileN & -kTileN;
+constexpr int kScalesPerRun = kGated ? 2 : 1;
+constexpr int kWeightScales = kTileN / kScaleRunRows * kScalesPerRun;
+constexpr int kScaleSlabBytes = (kTileM + 32) * sizeof(float);
+
+constexpr int kStageTokenBytes = kSlabs * kTokenSlabBytes;
+constexpr int kStageWeightBytes =
+    kInt4 ? kTileN / kStripRows * kBlobsPerStrip * Blob::kBytes : kSlabs * kWeightSlabBytes;
+constexpr int kStageScaleBytes = kFp8 ? kSlabs * kScaleSlabBytes : 0;
+
+// TMA cannot gather rows or follow a pointer table, so threads copy such operands themselves.
+constexpr bool kCopiesTokens = kStridingA == Striding::kIndexed || kTokenTable;
+constexpr bool kCopiesWeights = kWeightTable && !kInt4;
+constexpr bool kCopiesRows = kCopiesTokens || kCopiesWeights;
+constexpr int kLoaderThreads = kCopiesRows ? kWarpgroupThreads : kWarpThreads;
+
+// The shuffle tells the compiler that a warp agrees on this, which keeps it in uniform registers.
+DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }
+DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
+
+// Where byte `offset` of an aligned tile lies under TMA's swizzle with rows of `kSpanBytes`.
+template <int kSpanBytes>
+DEVICE u32 swizzled(u32 offset) {
+  return offset ^ (offset >> 3 & (kSpanBytes - 16));
+}

@@ -1,0 +1,75 @@
+// One warpgroup's product over a run of stages. Each weight format defines
+//
+//   multiply(ring, warpgroup, steps, sums, on_issued)
+//
+// which overwrites `sums`, releases every stage that it reads, and calls `on_issued` once its last
+// wgmma is under way. `steps` is at least one.
+#pragma once
+#include "hopper/ring.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+constexpr int kMmaKBytes = 32;
+constexpr int kMmasPerSlab = kSlabRowBytes / kMmaKBytes;
+
+// A wgmma descriptor of K-major rows under the 128-byte swizzle.
+class Operand {
+ public:
+  explicit DEVICE Operand(SharedAddress address) : start_((address & 0x3FFFF) >> 4) {}
+
+  DEVICE u64 at(int offset_bytes) const {
+    constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = u64(8 * kSlabRowBytes >> 4) << 32;
+    return kSwizzle128 | kEightRowsApart | (start_ + (offset_bytes >> 4));
+  }
+
+ private:
+  u32 start_;
+};
+
+// Both operands of a warpgroup's wgmmas, where both are in shared memory.
+class StageOperands {
+ public:
+  DEVICE StageOperands(const Ring& ring, int warpgroup)
+      : first_((kTransposed ? ring.weights() : ring.tokens()) + warpgroup * kStrips * kStripBytes),
+        second_(kTransposed ? ring.tokens() : ring.weights()) {}
+
+  DEVICE void multiply(float (&sums)[kMmaN / 2], int strip, int slab, int i, bool add) const {
+    constexpr int kFirstSlabBytes = kTransposed ? kWeightSlabBytes : kTokenSlabBytes;
+    ptx::wgmma<kTypeA>(sums, first_.at(slab * kFirstSlabBytes + strip * kStripBytes + i * kMmaKBytes),
+                       second_.at(slab * kMmaN * kSlabRowBytes + i * kMmaKBytes), add);
+  }
+
+ private:
+  static constexpr int kStripBytes = kStripRows * kSlabRowBytes;
+  Operand first_, second_;
+};
+
+DEVICE void wait_for_operands(const Ring& ring) {
+  ring.wait_until_full();
+  if constexpr (kCopiesRows) ptx::fence_for_async_reads();
+}
+
+template <class T, int kCount>
+DEVICE void pin_all(T (&registers)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) ptx::pin(registers[i]);
+}
+
+template <class T, int kOuter, int kInner>
+DEVICE void pin_all(T (&registers)[kOuter][kInner]) {
+#pragma unroll
+  for (int i = 0; i < kOuter; ++i) pin_all(registers[i]);
+}
+
+DEVICE void clear(Sums& sums) {
+#pragma unroll
+  for (int i = 0; i < kStrips * kMmaN / 2; ++i) sums[i / (kMmaN / 2)][i % (kMmaN / 2)] = 0.0f;
+}
+
+#if WEIGHT_BITS == 4
+#include "hopper/mainloop_int4.cuh"
+#elif WEIGHT_BITS == 8
+#include "hopper/mainloop_fp8.cuh"
+#else
+#include "hopper/mainloop_dense.cuh"
+#endif

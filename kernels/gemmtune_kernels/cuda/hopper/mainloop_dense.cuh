@@ -1,0 +1,28 @@
+// 16-bit weights. One stage's wgmmas run while the next stage's are issued.
+#pragma once
+
+template <class Callback>
+DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback on_issued) {
+  int previous_stage = 0;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, ring.advance()) {
+    const StageOperands operands(ring, warpgroup);
+    wait_for_operands(ring);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kSlabs * kMmasPerSlab; ++i) {
+#pragma unroll
+      for (int strip = 0; strip < kStrips; ++strip) {
+        operands.multiply(sums[strip], strip, i / kMmasPerSlab, i % kMmasPerSlab, step || i);
+      }
+    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+    if (step) Ring::release(previous_stage);
+    previous_stage = ring.stage();
+  }
+  on_issued();
+  ptx::wgmma_wait<0>();
+  pin_all(sums);
+  Ring::release(previous_stage);
+}

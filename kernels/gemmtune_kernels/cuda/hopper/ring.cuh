@@ -1,0 +1,80 @@
+// The ring of stages through which a loader feeds the warpgroups that multiply.
+//
+// Shared memory holds, in order: barriers, bytes that the kernel reserves, then every stage's
+// tokens, every stage's weights and every stage's scales.
+#pragma once
+#include "hopper/geometry.cuh"
+#include "ptx/cluster.cuh"
+#include "ptx/mbarrier.cuh"
+#include "ptx/memory.cuh"
+
+// Each party to the ring keeps a copy, which is its own position.
+class Ring {
+ public:
+  static constexpr int kMaxStages = kWarpThreads;
+  static constexpr int kBarrierAreaBytes = 1024;  // What follows must suit the 128-byte swizzle.
+
+  static DEVICE SharedAddress spare_barrier() { return ptx::shared_base() + 16 * kMaxStages; }
+  static DEVICE SharedAddress reserved_area() { return ptx::shared_base() + kBarrierAreaBytes; }
+
+  // A party may start at a later stage and skip stages, if `stride` divides their number.
+  DEVICE Ring(int stages, int reserved_bytes, int first_stage = 0, int stride = 1)
+      : tokens_(reserved_area() + reserved_bytes),
+        weights_(tokens_ + stages * kStageTokenBytes),
+        scales_(weights_ + stages * kStageWeightBytes),
+        stages_(stages),
+        stride_(stride),
+        stage_(first_stage) {}
+
+  // One warp calls this, and the others must not use the ring until it has.
+  DEVICE void init_barriers() const {
+    constexpr int kCopyingThreads = kCopiesRows || kFp8 ? kLoaderThreads : 0;
+    if (lane_index() < stages_) {
+      ptx::init_barrier(full_barrier(lane_index()), 1 + kCopyingThreads);
+      ptx::init_barrier(empty_barrier(lane_index()), kTileWarps * kMulticastBlocks);
+    }
+    ptx::publish_barriers();
+  }
+
+  DEVICE int stage() const { return stage_; }
+  DEVICE SharedAddress tokens() const { return tokens_ + stage_ * kStageTokenBytes; }
+  DEVICE SharedAddress weights() const { return weights_ + stage_ * kStageWeightBytes; }
+  DEVICE SharedAddress scales() const { return scales_ + stage_ * kStageScaleBytes; }
+  DEVICE SharedAddress full_barrier() const { return full_barrier(stage_); }
+
+  DEVICE void wait_until_full() const { ptx::wait(full_barrier(), lap_ & 1); }
+  // On the first lap this names the phase before the first, and so passes at once.
+  DEVICE void wait_until_empty() const { ptx::wait(empty_barrier(stage_), ~lap_ & 1); }
+
+  // Each warp that read the stage tells every block that writes to it.
+  static DEVICE void release(int stage) {
+    if constexpr (kMulticastBlocks == 1) {
+      if (lane_index() == 0) ptx::arrive(empty_barrier(stage));
+    } else if (lane_index() < kMulticastBlocks) {
+      ptx::arrive_remote(ptx::in_block(empty_barrier(stage), lane_index()));
+    }
+  }
+
+  DEVICE void advance() {
+    stage_ += stride_;
+    if (stage_ >= stages_) stage_ -= stages_, ++lap_;
+  }
+
+  DEVICE void skip(u32 steps) {
+    lap_ += (stage_ + steps) / stages_;
+    stage_ = (stage_ + steps) % stages_;
+  }
+
+  // Keeps a loader's block alive until other blocks have made their last `release` in it.
+  DEVICE void drain() {
+    for (int i = 0; i < stages_; ++i, advance()) wait_until_empty();
+  }
+
+ private:
+  static DEVICE SharedAddress full_barrier(int stage) { return ptx::shared_base() + 8 * stage; }
+  static DEVICE SharedAddress empty_barrier(int stage) { return full_barrier(kMaxStages + stage); }
+
+  SharedAddress tokens_, weights_, scales_;
+  int stages_, stride_, stage_;
+  u32 lap_ = 0;
+};

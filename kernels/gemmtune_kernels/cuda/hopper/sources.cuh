@@ -1,0 +1,173 @@
+// The ways in which one tile's operands reach a stage. Each source has two halves: `request`,
+// which one thread calls to start `kRequestedBytes` of TMA, and `copy`, which all loaders call.
+#pragma once
+#include "hopper/geometry.cuh"
+#include "ptx/cluster.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/tma.cuh"
+#include "scheduler.cuh"
+
+DEVICE int loader_thread() { return threadIdx.x % kLoaderThreads; }
+
+struct Source {
+  static constexpr int kRequestedBytes = 0;
+  DEVICE void prefetch(int step) const {}
+  DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {}
+  DEVICE void copy(SharedAddress target, int step) const {}
+};
+
+// Rows of a tensor map. Each of `kSharers` blocks fetches its share of them for all.
+template <int kRows, int kSharers>
+struct BoxSource : Source {
+  static constexpr int kRequestedBytes = kSlabs * kRows * kSlabRowBytes;
+  static constexpr int kShareRows = kRows / kSharers;
+  static_assert(kShareRows % 8 == 0, "a share must be whole swizzle patterns");
+
+  const TensorMap& map;
+  int share_start, row;
+  ptx::L2Policy policy;
+
+  DEVICE BoxSource(const TensorMap& map, int first_row, ptx::L2Policy policy)
+      : map(map),
+        share_start(kSharers > 1 ? ptx::cluster_rank() * kShareRows : 0),
+        row(first_row + share_start),
+        policy(policy) {}
+
+  DEVICE void prefetch(int step) const {
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      ptx::prefetch_box(map, step * kTileK + slab * kSlabK, row);
+    }
+  }
+
+  DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const SharedAddress share = target + (slab * kRows + share_start) * kSlabRowBytes;
+      const int column = step * kTileK + slab * kSlabK;
+      if constexpr (kSharers > 1) {
+        ptx::multicast_box(share, map, column, row, barrier, policy, (1 << kSharers) - 1);
+      } else {
+        ptx::load_box(share, map, column, row, barrier, policy);
+      }
+    }
+  }
+};
+
+// Rows found through `resolve`, copied into the layout that TMA would give. Rows past the end
+// keep what the stage held before, which reaches only outputs that are never stored.
+template <int kRows>
+struct CopiedSource : Source {
+  static constexpr int kChunkBytes = 16;
+  static constexpr int kRowThreads = kSlabRowBytes / kChunkBytes;
+  static constexpr int kRowsPerPass = kLoaderThreads / kRowThreads;
+  static constexpr int kPasses = (kRows + kRowsPerPass - 1) / kRowsPerPass;
+  static constexpr int kElementBytes = kBits<kTypeA> / 8;
+
+  const char* base;
+  u32 stride;
+  int k_bytes;
+  int rows[kPasses];  // Physical; negative where there is none.
+
+  DEVICE CopiedSource(const MatrixData<kTypeA>& matrix, int first_row, int end_row, int k)
+      : base(matrix.base.ptr), stride(matrix.base.stride), k_bytes(k * kElementBytes) {
+    end_row = min(end_row, first_row + kRows);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = first_row + pass * kRowsPerPass + loader_thread() / kRowThreads;
+      rows[pass] = row < end_row ? matrix.physical_row(row) : -1;
+    }
+  }
+
+  DEVICE void copy(SharedAddress target, int step) const {
+    target += swizzled<kSlabRowBytes>(loader_thread() * kChunkBytes);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const int offset =
+          (step * kSlabs + slab) * kSlabRowBytes + loader_thread() % kRowThreads * kChunkBytes;
+      const int valid_bytes = max(min(k_bytes - offset, kChunkBytes), 0);
+      const char* column = base + (valid_bytes ? offset : 0);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (rows[pass] < 0) continue;
+        ptx::copy_async<kChunkBytes>(target + (slab * kRows + pass * kRowsPerPass) * kSlabRowBytes,
+                                     column + u64(u32(rows[pass]) * kElementBytes) * stride,
+                                     valid_bytes);
+      }
+    }
+  }
+};
+
+// Packed 4-bit weights, which are contiguous along k and need no tensor map.
+struct BlobSource : Source {
+  static constexpr int kTileStrips = kTileN / kStripRows;
+  static constexpr int kStripBytes = kBlobsPerStrip * Blob::kBytes;
+  static constexpr int kRequestedBytes = kTileStrips * kStripBytes;
+
+  const char* strips[kTileStrips > 0 ? kTileStrips : 1];
+  ptx::L2Policy policy;
+
+  DEVICE BlobSource(const GemmArgs& args, const Tile& tile, ptx::L2Policy policy) : policy(policy) {
+    const char* base = args.weights(tile.group, Blob::matrix_bytes(args.n, args.k)).base.ptr;
+#pragma unroll
+    for (int i = 0; i < kTileStrips; ++i) {
+      const int strip = min(tile.column + i * kStripRows, args.n - 1) / kStripRows;
+      strips[i] = base + Blob::offset(strip, 0, args.k);
+    }
+  }
+
+  DEVICE void prefetch(int step) const {
+#pragma unroll
+    for (int i = 0; i < kTileStrips; ++i) {
+      ptx::prefetch_bytes(strips[i] + step * kStripBytes, kStripBytes);
+    }
+  }
+
+  DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {
+#pragma unroll
+    for (int i = 0; i < kTileStrips; ++i) {
+      ptx::load_bytes(target + i * kStripBytes, strips[i] + step * kStripBytes, kStripBytes,
+                      barrier, policy);
+    }
+  }
+};
+
+// FP8 scales. Copying them one by one takes any strides, gathered rows and unpadded groups.
+struct ScaleSource : Source {
+  static constexpr int kPasses = (kTileM + kLoaderThreads - 1) / kLoaderThreads;
+
+  const GemmArgs& args;
+  int token_offsets[kPasses];
+  const float* weight_scales;
+
+  DEVICE ScaleSource(const GemmArgs& args, const Tile& tile) : args(args) {
+    const auto tokens = args.tokens(tile.group);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int row = min(tile.row + pass * kLoaderThreads + loader_thread(), tile.group_rows - 1);
+      const int token = tokens.indices ? tokens.indices[row] : tile.group_start + row;
+      token_offsets[pass] = token * args.u.row_stride;
+    }
+    const int run_start = tile.column + loader_thread() / kScalesPerRun * kScaleRunRows;
+    const int row = run_start + loader_thread() % kScalesPerRun * kGateInterleave;
+    weight_scales = args.v.at(tile.group, weight_scale_row(min(row, args.n - 1)), 0);
+  }
+
+  DEVICE void copy(SharedAddress target, int step) const {
+    target += loader_thread() * sizeof(float);
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab, target += kScaleSlabBytes) {
+      const int k_block = min(step * kSlabs + slab, (args.k - 1) / kFp8Block);
+      const float* token_scales = args.u.at(0, 0, k_block);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (kTileM % kLoaderThreads && pass * kLoaderThreads + loader_thread() >= kTileM) break;
+        ptx::copy_async<4>(target + pass * kLoaderThreads * sizeof(float),
+                           token_scales + token_offsets[pass]);
+      }
+      if (kScaling == Scaling::kBlock && loader_thread() < kWeightScales) {
+        ptx::copy_async<4>(target + kTileM * sizeof(float),
+                           weight_scales + k_block * args.v.k_stride);
+      }
+    }
+  }
+};

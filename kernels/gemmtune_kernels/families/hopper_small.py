@@ -1,0 +1,161 @@
+"""The Hopper family for few tokens: see `cuda/hopper/small.cu`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from gemmtune_kernels.cost import Work
+from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.families.hopper import (
+    BARRIER_AREA_BYTES,
+    MAX_STAGES,
+    WARPGROUP_THREADS,
+    HopperKernel,
+    copies_tokens,
+    copies_weights,
+)
+from gemmtune_kernels.families.kernel import Setting, packed_group_size
+from gemmtune_kernels.plan import Grid, LaunchPlan, ceil_div, round_up
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.spec import LaunchSpec
+
+_SPLITS = (1, 2, 3, 4, 5, 6, 8)
+_PATCH_ELEMENTS = 16 * 8
+_DRIVER_BYTES_PER_BLOCK = 1024
+_REGISTERS_PER_SM = 65536
+_MOST_RESIDENT_BLOCKS = 4
+
+# Weight bits, token tiles, then each shape as (tile_n, tile_k, warpgroups, teams).
+_SHAPES = (
+    (16, (8, 16), ((64, 64, 1, 1), (64, 128, 1, 1), (64, 256, 1, 1), (128, 128, 2, 1))),
+    (16, (32, 48, 64), ((64, 64, 1, 1), (64, 128, 1, 1), (128, 64, 2, 1), (128, 128, 2, 1))),
+    (16, (64,), ((256, 64, 2, 1),)),
+    (16, (96, 128), ((64, 64, 1, 1), (128, 64, 2, 1), (192, 64, 3, 1))),
+    (16, (256,), ((128, 64, 2, 1),)),
+    (8, (8, 16, 32), ((64, 128, 1, 1), (64, 256, 1, 1), (64, 256, 1, 2), (128, 128, 2, 1))),
+    (8, (48, 64), ((64, 128, 1, 1), (64, 256, 1, 1), (128, 128, 2, 1), (256, 128, 4, 1))),
+    (8, (128,), ((64, 128, 1, 1), (128, 128, 2, 1))),
+    (4, (8, 16, 32), ((64, 128, 1, 1), (64, 256, 1, 2), (64, 256, 1, 4), (128, 128, 2, 1))),
+    (4, (8, 16, 32), ((128, 256, 2, 1), (128, 256, 2, 2), (256, 128, 4, 1))),
+    (4, (48, 64), ((64, 128, 1, 1), (128, 128, 2, 1), (192, 128, 3, 1), (256, 128, 4, 1))),
+    (4, (96, 128), ((128, 128, 2, 1), (192, 128, 3, 1), (256, 128, 4, 1))),
+)
+
+
+@dataclass(frozen=True)
+class HopperSmall(HopperKernel):
+    family = "hopper_small"
+    version = 1
+    file = "hopper/small.cu"
+
+    scales_sums: int = 0
+    """Apply 4-bit weights' scales to each group's sums, rather than to each weight."""
+
+    @classmethod
+    def variants(cls) -> Sequence[Self]:
+        return [
+            cls(tile_m, tile_n, tile_k, bits, warpgroups, teams, scales_sums)
+            for bits, token_tiles, shapes in _SHAPES
+            for tile_m in token_tiles
+            for tile_n, tile_k, warpgroups, teams in shapes
+            for scales_sums in ((0, 1) if bits == 4 and tile_m <= 16 else (0,))
+        ]
+
+    @property
+    def transposed(self) -> bool:
+        return True
+
+    def objections(self, problem: Problem, device: DeviceClass) -> Iterator[str]:
+        yield from super().objections(problem, device)
+        if self.scales_sums and packed_group_size(problem) != 128:
+            yield "it scales its sums only once in 128 k"
+        if self._most_resident_blocks(problem) == 0:
+            yield "its registers leave no room for the threads that copy rows"
+
+    def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
+        """For each split, the deepest pipelines with which one, two, … blocks share an SM."""
+        steps, stage_bytes = self.steps(problem), self.stage_bytes(problem)
+        for split_k in _SPLITS:
+            if split_k * self.teams > steps:
+                return
+            fixed_bytes = BARRIER_AREA_BYTES + _DRIVER_BYTES_PER_BLOCK + self._reserved(split_k)
+            enough = round_up(max(ceil_div(steps, split_k), 2 * self.teams), self.teams)
+            depths = set()
+            for blocks in range(1, self._most_resident_blocks(problem) + 1):
+                room = device.shared_bytes_per_sm // blocks - fixed_bytes
+                depths.add(min(room // stage_bytes, enough, MAX_STAGES) // self.teams * self.teams)
+            for stages in sorted(depths):
+                if stages >= min(enough, max(3, 2 * self.teams)):
+                    yield Setting(split_k, stages)
+
+    def reduction_order(self, setting: Setting) -> str | None:
+        in_one_pass = self.teams == 1 and not self.scales_sums
+        return super().reduction_order(setting) if in_one_pass else None
+
+    def work(self, setting: Setting, problem: Problem, device: DeviceClass) -> Work:
+        block_bytes = self._shared_bytes(setting, problem) + _DRIVER_BYTES_PER_BLOCK
+        resident = min(
+            device.shared_bytes_per_sm // block_bytes, self._most_resident_blocks(problem)
+        )
+        whole = self.tile_work(problem, setting.stages)
+        return whole._replace(
+            items=whole.items * setting.split_k,
+            resident_blocks=resident,
+            steps=ceil_div(self.steps(problem), setting.split_k),
+            split_k=setting.split_k,
+            cluster=setting.split_k,
+            serial_ops_per_step=whole.serial_ops_per_step / self.teams,
+        )
+
+    def plan(self, spec: LaunchSpec, problem: Problem, device: DeviceClass) -> LaunchPlan:
+        column_blocks = ceil_div(problem.n, self.tile_n) * spec.split_k
+        return LaunchPlan(
+            source=self.source(
+                problem,
+                inbox_reuses_ring=self._inbox_reuses_ring,
+                min_resident_blocks=self._most_resident_blocks(problem),
+            ),
+            grid=Grid(self.tile_m, column_blocks, problem.groups),
+            threads=self._threads(problem),
+            shared_bytes=self._shared_bytes(Setting(spec.split_k, spec.stages), problem),
+            cluster=spec.split_k,
+            tensor_maps=self.operand_maps(problem),
+            n=problem.n,
+            k=problem.k,
+            split_k=spec.split_k,
+            swizzle=spec.swizzle,
+            stages=spec.stages,
+        )
+
+    @property
+    def _inbox_reuses_ring(self) -> bool:
+        return self.tile_m > 32
+
+    def _inbox_bytes(self, split_k: int) -> int:
+        if split_k * self.teams == 1:
+            return 0
+        patches = round_up(self.tile_m * self.tile_n // _PATCH_ELEMENTS, split_k)
+        return patches * self.teams * _PATCH_ELEMENTS * 4
+
+    def _reserved(self, split_k: int) -> int:
+        return 0 if self._inbox_reuses_ring else round_up(self._inbox_bytes(split_k), 1024)
+
+    def _shared_bytes(self, setting: Setting, problem: Problem) -> int:
+        ring_bytes = self._reserved(setting.split_k) + setting.stages * self.stage_bytes(problem)
+        return BARRIER_AREA_BYTES + max(ring_bytes, self._inbox_bytes(setting.split_k))
+
+    def _threads(self, problem: Problem) -> int:
+        copies_rows = copies_tokens(problem) or copies_weights(problem)
+        return self.math_threads + (WARPGROUP_THREADS if copies_rows else 32)
+
+    def _most_resident_blocks(self, problem: Problem) -> int:
+        """As many as leave each thread the registers it needs; the compiler is held to this."""
+        sums = self.tile_m * self.tile_n // (self.warpgroups * WARPGROUP_THREADS)
+        registers = {
+            16: sums + 40,
+            8: sums + self.tile_m * 3 // 4 + 48,
+            4: sums * (1 + self.scales_sums) + 56 + self.tile_k // 16,
+        }[self.weight_bits]
+        # Each quarter of an SM has a quarter of the registers, and holds whole warps.
+        warps_per_quarter = _REGISTERS_PER_SM // 4 // (32 * round_up(registers, 8))
+        return min(4 * warps_per_quarter // (self._threads(problem) // 32), _MOST_RESIDENT_BLOCKS)

@@ -1,0 +1,83 @@
+"""Seeded random cases for any kernel: shapes, orders, strides, formats, groups and epilogues."""
+
+import random
+from dataclasses import dataclass, replace
+
+from gemmtune_kernels.context import Context
+from gemmtune_kernels.errors import InfeasibleSpec, InvalidProblem
+from gemmtune_kernels.measure.routing import Routing
+from gemmtune_kernels.measure.trial import Trial
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.spec import LaunchSpec
+
+
+@dataclass(frozen=True)
+class Case:
+    context: Context
+    spec: LaunchSpec
+    trial_options: dict
+
+    def trial(self, **options):
+        return Trial(self.context.problem, **self.trial_options, **options)
+
+    def __str__(self):
+        return f"{self.spec} on {self.context.problem} with {self.trial_options}"
+
+
+def random_case(kernel, device, seed, most_tiles, most_k, **fixed_fields):
+    """A problem that the kernel can run, with ragged edges on all sides, and a way to launch it."""
+    rng = random.Random(f"{kernel} {seed}")
+    for _ in range(10_000):
+        try:
+            problem = Problem(**_random_fields(rng, kernel, most_tiles, most_k) | fixed_fields)
+            context = Context(device, problem)
+            if any(kernel.objections(problem, context.device)):
+                continue
+            settings = list(kernel.settings(problem, context.device))
+            if not settings:
+                continue
+            spec = replace(kernel.spec(rng.choice(settings)), swizzle=rng.randrange(3))
+            return Case(context, context.adopt(spec), _random_trial_options(rng))
+        except (InvalidProblem, InfeasibleSpec):
+            continue
+    raise AssertionError(f"found no problem that {kernel} can run")
+
+
+def _random_fields(rng, kernel, most_tiles, most_k):
+    def sometimes(*choices):
+        return rng.choice(choices) if rng.random() < 0.3 else None
+
+    dtype = rng.choice(["bf16", "fp16", "w4a16", "fp8"])
+    activation = sometimes("gelu", "gated_silu", "gated_silu")
+    n_multiple = 16 if activation == "gated_silu" else rng.choice([1, 8, 8])
+    k_multiple = 32 if dtype == "w4a16" else rng.choice([1, 16, 16])
+    k = rng.randint(1, most_k // k_multiple) * k_multiple
+    fields = {
+        "m": rng.randint(1, most_tiles * kernel.tile_m),
+        "n": rng.randint(1, most_tiles * kernel.tile_n // n_multiple) * n_multiple,
+        "k": k,
+        "dtype": dtype,
+        "out_dtype": sometimes("fp32", "fp16"),
+        "activation": activation,
+        **{flag: sometimes(True) for flag in ("bias", "channel_scale", "reads_c")},
+        **{f"{operand}_order": sometimes("row", "col") for operand in "abd"},
+        **{f"{operand}_alignment": sometimes(2, 4, 8, 16, 16) for operand in "abd"},
+    }
+    if dtype == "w4a16":
+        fields |= {"a_dtype": sometimes("fp16"), "group_size": rng.choice([32, 64, 128, k])}
+    if dtype == "fp8":
+        fields |= {"a_dtype": sometimes("bf16", "fp16"), "scaling": sometimes("tensor", "channel")}
+    if groups := sometimes(1, 3, 7):
+        a_striding = rng.choice(["blocked", "indexed", "indexed", "table"])
+        fields |= {"groups": groups, "a_striding": a_striding, "b_striding": sometimes("table")}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _random_trial_options(rng):
+    return {
+        "seed": rng.randrange(1000),
+        "alpha": rng.choice([1.0, 0.75]),
+        "routing": rng.choice(list(Routing)),
+        "padded": rng.random() < 0.5,
+        "in_place": rng.random() < 0.5,
+    }

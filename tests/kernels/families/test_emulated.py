@@ -1,0 +1,32 @@
+"""The kernels' indexing, barriers and scheduling, on the CPU emulator."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from gemmtune_kernels.device import CATALOGUE
+from gemmtune_kernels.families import all_kernels
+from gemmtune_kernels.measure.memory import HostMemory
+from gemmtune_kernels.plan import COUNTER_BYTES
+from tests.emulator import emulate
+from tests.kernels.families.sweep import random_case
+
+# So few SMs that persistent blocks take several tiles, and last waves are ragged.
+SMALL_HOPPER = replace(CATALOGUE["h100"], sm_count=6)
+SAMPLE = [kernel for kernel in all_kernels() if kernel.family != "portable"][::5]
+
+
+def assert_right_when_emulated(case):
+    workspace = np.zeros(max(case.spec.workspace_bytes, COUNTER_BYTES), np.uint8)
+    workspace[COUNTER_BYTES:] = 0xFF
+    plan = case.context.plan(case.spec)
+    trial = case.trial(memory=HostMemory())
+    verdict = trial.check(lambda operands: emulate(plan, operands, workspace.ctypes.data))
+    assert verdict.ok, f"{case}: {verdict}"
+    assert not workspace[:COUNTER_BYTES].any(), f"{case} left its counters set"
+
+
+@pytest.mark.parametrize("kernel", SAMPLE, ids=str)
+def test_a_random_case_is_right(kernel):
+    assert_right_when_emulated(random_case(kernel, SMALL_HOPPER, 0, most_tiles=3, most_k=1536))

@@ -1,0 +1,29 @@
+"""Every variant of every family on the GPU, against the float64 reference."""
+
+import pytest
+
+from gemmtune_kernels.device import HOPPER_ARCH
+from gemmtune_kernels.families import all_kernels
+from gemmtune_kernels.runtime.devices import gpu_info
+from gemmtune_kernels.runtime.launcher import prepare
+from tests.kernels.families.sweep import random_case
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_right(case, pdl=False):
+    kernel = prepare(case.spec, case.context.problem)
+    trial = case.trial()
+    for _ in range(2):  # The second launch finds whatever the first left in the workspace.
+        verdict = trial.check(lambda operands: kernel.launch(operands, 0, pdl=pdl))
+        assert verdict.ok, f"{case}: {verdict}"
+
+
+@pytest.mark.parametrize("kernel", all_kernels(), ids=str)
+def test_random_cases_are_right(kernel):
+    device = gpu_info().device_class
+    if kernel.family.startswith("hopper") and device.arch != HOPPER_ARCH:
+        pytest.skip("needs an sm_90 GPU")
+    for seed in range(8 if kernel.family == "portable" else 2):
+        most_tiles = 20 if seed % 2 else 3
+        assert_right(random_case(kernel, device, seed, most_tiles, most_k=2048), pdl=seed % 2)
