@@ -13,6 +13,8 @@ from gemmtune_kernels.runtime.prepared import PreparedKernel
 from gemmtune_kernels.runtime.tensor_maps import TENSOR_MAP_BYTES, encoder
 from gemmtune_kernels.spec import LaunchSpec
 
+_UNUSED_MAP = bytes(TENSOR_MAP_BYTES)
+
 
 def prepare(spec: LaunchSpec, problem: Problem, ordinal: int = 0) -> PreparedKernel:
     """Check the spec, then compile and load its kernel if no earlier call has."""
@@ -36,7 +38,7 @@ class PlannedKernel(PreparedKernel):
         super().__init__(spec, ordinal)
         self.plan = plan
         self._blocks = lru_cache(plan.grid.blocks)
-        self._encoders = [(each.operand, each.rows, encoder(each)) for each in plan.tensor_maps]
+        self._maps = [(form, encoder(form)) if form else None for form in plan.tensor_maps]
         self._frame = functions.CallFrame(
             functions.load(plan.source, ordinal),
             ordinal,
@@ -51,8 +53,12 @@ class PlannedKernel(PreparedKernel):
         if not blocks:
             return
         parameters = b""
-        for operand, rows, encode in self._encoders:
-            matrix = getattr(operands, operand)
-            parameters += encode(matrix.address, matrix.stride, rows or operands.m)
-        parameters += pack_gemm_args(self.plan, operands, workspace)
+        for tensor_map in self._maps:
+            if tensor_map:
+                form, encode = tensor_map
+                matrix = getattr(operands, form.operand)
+                parameters += encode(matrix.address, matrix.stride, form.rows or operands.m)
+            else:
+                parameters += _UNUSED_MAP
+        parameters += pack_gemm_args(self.plan, operands, workspace, pdl)
         self._frame.launch(parameters, blocks, stream, pdl)
