@@ -4,21 +4,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Self
 
-from gemmtune_kernels.cost import Work
+from gemmtune_kernels.cost import Work, token_tiles
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, DType
 from gemmtune_kernels.families.kernel import Kernel, Setting, packed_group_size
-from gemmtune_kernels.layout import Scaling
+from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Scaling, Striding
 from gemmtune_kernels.plan import COUNTER_BYTES, Grid, LaunchPlan, ceil_div, round_up
 from gemmtune_kernels.problem import FP8_BLOCK, Problem
 from gemmtune_kernels.spec import LaunchSpec
 from gemmtune_kernels.weights.int4_layout import packed_bytes
 
+_MMA_DEPTH = 16
 _MIN_STAGES, _MAX_STAGES = 3, 8
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _MAX_SPLIT_TILES = COUNTER_BYTES // 4
-_MAX_SUMS_BESIDE_EXTRAS = 64
-"""Sums a thread can hold with registers left for unpacking weights or for narrow loads."""
+_CROWDED_SUMS_PER_THREAD, _CROWDED_GATHERED_ROWS = 128, 4
+"""With so many sums a thread is near its 255 registers, and can keep only so many indices."""
 _QUANTISED_TILE_N, _QUANTISED_TILE_K = 64, 128
 
 
@@ -76,10 +77,13 @@ class Portable(Kernel):
             yield f"quantised weights need tiles of {_QUANTISED_TILE_N} by {_QUANTISED_TILE_K}"
         elif self._ring(problem, device) is None:
             yield f"{_MIN_STAGES} stages do not fit in the shared memory of sm_{device.arch}"
-        sums_per_thread = self.tile_m * self.tile_n // self._threads
-        narrowest = min(problem.a_alignment, problem.b_alignment)
-        if sums_per_thread > _MAX_SUMS_BESIDE_EXTRAS and narrowest < 16:
-            yield f"it has no registers left for operands aligned to {narrowest} bytes"
+        if self.tile_m * self.tile_n // self._threads >= _CROWDED_SUMS_PER_THREAD:
+            narrowest = min(problem.a_alignment, problem.b_alignment)
+            if narrowest < MAX_ALIGNMENT_BYTES:
+                yield f"it has no registers left for operands aligned to {narrowest} bytes"
+            token_copies = self._token_stage_bytes // MAX_ALIGNMENT_BYTES // self._threads
+            if problem.a_striding is Striding.INDEXED and token_copies > _CROWDED_GATHERED_ROWS:
+                yield "it has no registers left for the indices of gathered rows"
 
     def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
         yield Setting()
@@ -102,21 +106,21 @@ class Portable(Kernel):
 
     def work(self, setting: Setting, problem: Problem, device: DeviceClass) -> Work:
         ring = self._feasible_ring(problem, device)
-        groups_in_use = max(min(problem.groups, problem.m), 1)
-        group_rows = ceil_div(problem.m, groups_in_use)
-        token_tiles = groups_in_use * ceil_div(group_rows, self.tile_m)
+        row_tiles = token_tiles(problem, self.tile_m)
+        rows_in_use = problem.m / max(row_tiles, 1)
         weight_bytes = self._weight_stage_bytes(problem)
         return Work(
-            items=token_tiles * ceil_div(problem.n, self.tile_n) * setting.split_k,
+            items=row_tiles * ceil_div(problem.n, self.tile_n) * setting.split_k,
             resident_blocks=ring.blocks_per_sm,
             steps=ceil_div(problem.k, self.tile_k) / setting.split_k,
             flops_per_step=2 * self.tile_m * self.tile_n * self.tile_k,
-            load_bytes_per_step=2 * min(group_rows, self.tile_m) * self.tile_k + weight_bytes,
+            load_bytes_per_step=2 * rows_in_use * self.tile_k + weight_bytes,
             shared_bytes_per_step=self.warps_n * self._token_stage_bytes
             + self.warps_m * weight_bytes,
             steps_in_flight=ring.stages - 1,
             tile_elements=self.tile_m * self.tile_n,
             split_k=setting.split_k,
+            serial_ops_per_step=self.tile_k / _MMA_DEPTH,
         )
 
     def plan(self, spec: LaunchSpec, problem: Problem, device: DeviceClass) -> LaunchPlan:

@@ -11,17 +11,19 @@ constexpr int kMaxSplitTiles = kCounterBytes / sizeof(int);
 DEVICE bool add_parts(Sums& sums, const GemmArgs& args, int tile_index, int part, int rows) {
   using Quad = Vector<float, 4>;
   constexpr int kQuads = sizeof(Sums) / sizeof(Quad);
-  Quad* const parts = reinterpret_cast<Quad*>(args.partial_sums()) +
-                      i64(tile_index) * args.split_k * kQuads * kThreads + threadIdx.x;
-  const auto place = [&](int part, int i, int j, int half) {
-    return parts + part * kQuads * kThreads + ((i * kFragmentsN + j) * 2 + half) * kThreads;
+  const auto share_of = [&](int part) {
+    const i64 block = i64(tile_index) * args.split_k + part;
+    return reinterpret_cast<Quad*>(args.partial_sums()) + block * kQuads * kThreads + threadIdx.x;
+  };
+  const auto place = [](int i, int j, int half) {
+    return ((i * kFragmentsN + j) * 2 + half) * kThreads;
   };
   const int first_row = warp_row() + lane_index() / 4;
   const auto in_use = [&](int i) { return first_row + i * kBandRows < rows; };
 
   for_each_quad([&](int i, int j, int half) {
     float* quad = sums[i][j][half];
-    if (in_use(i)) *place(part, i, j, half) = {{quad[0], quad[1], quad[2], quad[3]}};
+    if (in_use(i)) share_of(part)[place(i, j, half)] = {{quad[0], quad[1], quad[2], quad[3]}};
     quad[0] = quad[1] = quad[2] = quad[3] = 0.0f;
   });
 
@@ -41,7 +43,7 @@ DEVICE bool add_parts(Sums& sums, const GemmArgs& args, int tile_index, int part
       for_each_quad([&](int i, int j, int half) {
         Quad quad = {};
         if (other < args.split_k && in_use(i)) {
-          quad = ptx::load_from_l2(place(other, i, j, half)->values);
+          quad = ptx::load_from_l2(share_of(other)[place(i, j, half)].values);
         }
 #pragma unroll
         for (int e = 0; e < 4; ++e) sums[i][j][half][e] += quad[e];

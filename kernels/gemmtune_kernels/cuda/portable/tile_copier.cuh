@@ -84,11 +84,13 @@ class TileCopier {
         stride_bytes_(row_offset_bytes<kElement>(1, matrix.base.stride)),
         lines_left_(window.end_line - window.first_line - start_.s),
         bytes_left_(window.end_byte - window.first_byte - start_.c) {
+    const int first_line = window.first_line + start_.s;
+    source_ = (kGathered ? matrix.base.ptr : matrix.row(first_line)) + window.first_byte + start_.c;
+    if constexpr (kGathered) {
 #pragma unroll
-    for (int j = 0; j < kPointers; ++j) {
-      int line = window.first_line + start_.s + j * Map::kDeltaS;
-      if (kGathered) line = min(line, window.end_line - 1);  // No index lies past the end.
-      sources_[j] = matrix.row(line) + window.first_byte + start_.c;
+      for (int j = 0; j < Map::kIterS; ++j) {  // No index lies past the window's end.
+        lines_[j] = matrix.physical_row(min(first_line + j * Map::kDeltaS, window.end_line - 1));
+      }
     }
   }
 
@@ -101,7 +103,7 @@ class TileCopier {
       const int j = access / Map::kIterC;
       const int c = access % Map::kIterC * Map::kDeltaC, s = j * Map::kDeltaS;
       if (!Map::contains(start_.c + c, start_.s + s)) continue;
-      const char* line = kGathered ? sources_[j] : sources_[0] + s * stride_bytes_;
+      const char* line = source_ + u64(kGathered ? lines_[j] : u32(s)) * stride_bytes_;
       const int bytes = kKMajor && kWholeSteps ? kChunkBytes : bytes_left_ - c;
       copy_chunk<kAlignmentBytes>(tile + Layout::move(target_, c, s), line + c,
                                   s < lines_left_ ? bytes : 0);
@@ -109,13 +111,11 @@ class TileCopier {
   }
 
   DEVICE void advance() {
-#pragma unroll
-    for (int j = 0; j < kPointers; ++j) {
-      sources_[j] += kKMajor ? Layout::kLineBytes : Layout::kLines * stride_bytes_;
-    }
     if (kKMajor) {
+      source_ += Layout::kLineBytes;
       bytes_left_ -= Layout::kLineBytes;
     } else {
+      source_ += u64(Layout::kLines) * stride_bytes_;
       lines_left_ -= Layout::kLines;
     }
   }
@@ -124,11 +124,9 @@ class TileCopier {
   DEVICE void stop() { lines_left_ = 0; }
 
  private:
-  static constexpr int kPointers = kGathered ? Map::kIterS : 1;
-
   TileOffset start_;
-  u32 target_;
-  i64 stride_bytes_;
+  u32 target_, stride_bytes_;
   int lines_left_, bytes_left_;
-  const char* sources_[kPointers];
+  const char* source_;
+  u32 lines_[Map::kIterS];  // Of a gathered matrix.
 };
