@@ -5,7 +5,6 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gemmtune_kernels.context import Limits
-
 from gemmtune_kernels.spec import LaunchSpec
 
 
@@ -38,11 +37,6 @@ class Constraints:
     limits: Limits = field(default_factory=Limits)
     environment: str = ""
     """Its results are preferred to those of the newest."""
-
-    def allow(self, spec: LaunchSpec) -> bool:
-        families = self.limits.families
-        fits = spec.workspace_bytes <= self.limits.workspace_bytes
-        return fits and (not families or spec.family in families)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

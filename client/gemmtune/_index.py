@@ -3,15 +3,15 @@
 The server and the client both look up through this module, so they cannot disagree.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmtune_kernels.context import Context
-
 from gemmtune._answer import Answer, Constraints, Source, TimedSpec
 from gemmtune_kernels.buckets import served_range
+from gemmtune_kernels.context import Context, Limits
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.errors import InfeasibleSpec
 from gemmtune_kernels.problem import Problem
@@ -116,6 +116,10 @@ class KernelIndex:
             return False
         return (best.specs[0].family, best.fingerprint) not in self.environment.fingerprints
 
+    def pin(self, key: str, m: int) -> LaunchSpec | None:
+        pin = self._pins.get(key, {}).get(m)
+        return pin.spec if pin else None
+
     def bests(self, key: str, m: int, environment: str = "") -> list[Best]:
         """Each environment's best: the one named first, then the newest, then the fresh."""
         newest = self.environment.name if self.environment else ""
@@ -138,8 +142,8 @@ class KernelIndex:
         """
         context = Context(self.device, problem)
         for index, m, source in self._places(problem, others):
-            pin = index._pins.get(problem.key, {}).get(m) if index is self else None
-            if pin and pin.spec and (spec := _usable(pin.spec, context, constraints)):
+            pin = self.pin(problem.key, m) if index is self else None
+            if pin and (spec := _usable(pin, context, constraints)):
                 yield Answer(
                     spec=spec,
                     source=Source.PINNED if source is Source.MEASURED else source,
@@ -166,7 +170,7 @@ class KernelIndex:
                         measured_m=m,
                         environment=best.environment,
                     )
-        estimate = context.estimate(constraints.limits)
+        estimate = _estimate(self.device, problem, constraints.limits)
         yield Answer(spec=estimate, source=Source.ESTIMATED, device=self.device.name)
 
     def _places(
@@ -208,7 +212,12 @@ def _usable(stored: LaunchSpec, context: Context, constraints: Constraints) -> L
         spec = context.adopt(stored)
     except InfeasibleSpec:
         return None
-    return spec if constraints.allow(spec) else None
+    return spec if constraints.limits.allows(spec) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _estimate(device: DeviceClass, problem: Problem, limits: Limits) -> LaunchSpec:
+    return Context(device, problem).estimate(limits)
 
 
 def _log_distance(a: int, b: int) -> float:

@@ -9,12 +9,12 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from gemmtune_kernels.context import Limits
 from google.protobuf.message import Message
 
 from gemmtune._answer import Answer, Constraints, Source, TimedSpec
 from gemmtune._index import Best, Pin, Revision, Update
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.context import Limits
 from gemmtune_kernels.errors import GemmtuneError, InvalidProblem
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec

@@ -62,7 +62,8 @@ class Database:
 
     def __str__(self) -> str:
         """Without the password, wherever in the URL it was given."""
-        return self.engine.url.set(query={}).render_as_string(hide_password=True)
+        url = self.engine.url.difference_update_query(["password", "sslpassword"])
+        return url.render_as_string(hide_password=True)
 
     def _prepare(self) -> None:
         path = Path(self.engine.url.database or "")
@@ -120,7 +121,15 @@ def _parse_url(text: str) -> sa.URL:
 
 def _postgres_engine(url: sa.URL) -> sa.Engine:
     timeouts = {name: value for name, value in _POSTGRES_TIMEOUTS.items() if name not in url.query}
-    return sa.create_engine(url, pool_pre_ping=True, connect_args=timeouts)
+    engine = sa.create_engine(url, pool_pre_ping=True, connect_args=timeouts)
+
+    @sa.event.listens_for(engine, "begin")
+    def begin(connection: sa.Connection) -> None:
+        # A writer that is cut off while it holds a lock must not stop the others.
+        if connection.get_execution_options().get("writes"):
+            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '15s'")
+
+    return engine
 
 
 def _sqlite_engine(url: sa.URL) -> sa.Engine:

@@ -11,8 +11,8 @@ from gemmtune._answer import Source
 from gemmtune_server.store.database import upsert
 from gemmtune_server.store.schema import usage
 
-MAX_COUNT = 1 << 60
-"""Counts stop here, so that no sum of two overflows."""
+MAX_COUNT = 1 << 59
+"""Counts stop here, so that the sum of a problem's rows cannot overflow."""
 
 
 class Use(NamedTuple):

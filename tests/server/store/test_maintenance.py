@@ -1,0 +1,73 @@
+import shutil
+import time
+
+import pytest
+import sqlalchemy as sa
+
+from gemmtune._answer import Source
+from gemmtune._index import Revision
+from gemmtune_server.store import history, maintenance, pins, revisions
+from gemmtune_server.store.database import Database
+from gemmtune_server.store.errors import InvalidMaintenance, NotFound
+from gemmtune_server.store.results import find_results
+from gemmtune_server.store.schema import usage
+from gemmtune_server.store.usage import MAX_COUNT, Counts, Use, add_usage
+from tests.server.samples import H100, PROBLEM, portable_specs, record
+
+USE = Use(H100.name, PROBLEM.key, PROBLEM.m, Source.NEAREST, False)
+
+
+def test_each_restore_of_a_backup_begins_its_own_epoch(sqlite_url, tmp_path):
+    with Database.open(sqlite_url) as live:
+        record(live)
+        maintenance.backup(live, tmp_path / "backup.db")
+        record(live)
+        with live.read() as connection:
+            epochs = {revisions.current(connection).epoch}
+    for name in ("first.db", "second.db"):
+        path = shutil.copy(tmp_path / "backup.db", tmp_path / name)
+        with Database.open(path) as restored, restored.read() as connection:
+            assert len(find_results(connection)) == 1
+            epochs.add(revisions.current(connection).epoch)
+    assert len(epochs - {""}) == 3
+
+
+@pytest.mark.parametrize(("name", "cause"), [("gemmtune.db", "exists"), ("no/b.db", "No such")])
+def test_a_backup_that_cannot_be_written_says_why(sqlite_url, tmp_path, name, cause):
+    with Database.open(sqlite_url) as live, pytest.raises(InvalidMaintenance, match=cause):
+        maintenance.backup(live, tmp_path / name)
+
+
+def test_pruning_keeps_bests_pins_and_recent_history(database, monkeypatch):
+    pinned_problem = PROBLEM.with_m(1)
+    with monkeypatch.context() as long_ago:
+        long_ago.setattr(time, "time", lambda: 1e9)
+        long_ago.setattr(time, "time_ns", iter(range(10**18, 10**19)).__next__)
+        record(database)
+        kept = [
+            record(database),
+            record(database, pinned_problem),
+            record(database, pinned_problem),
+        ]
+        with database.write() as connection:
+            pins.pin(connection, H100, pinned_problem, portable_specs(pinned_problem)[0], "")
+            add_usage(connection, {USE: Counts(calls=1)})
+    kept.append(record(database))
+
+    assert maintenance.prune(database, older_than_days=30) == (1, 2, 1)
+    with database.write() as connection:
+        assert sorted(result.id for result in find_results(connection)) == kept
+        assert history.restore(connection, Revision("", 5)) == 1
+        with pytest.raises(NotFound, match="runs from 5"):
+            history.restore(connection, Revision("", 4))
+
+
+def test_usage_adds_up_without_overflowing(database):
+    for _ in range(9):
+        with database.write() as connection:
+            add_usage(connection, {USE: Counts(lookups=2, calls=1 << 62)})
+    with database.read() as connection:
+        assert connection.execute(sa.select(usage.c.lookups, usage.c.calls)).one() == (
+            18,
+            MAX_COUNT,
+        )

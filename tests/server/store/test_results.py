@@ -1,0 +1,102 @@
+from dataclasses import replace
+
+from gemmtune._wire_results import decode_result
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_server.store import bests, revisions
+from gemmtune_server.store.results import find_results, import_results, record_result, result_row
+from tests.server.samples import (
+    H100,
+    H200,
+    NEW,
+    OLD,
+    PROBLEM,
+    portable_specs,
+    record,
+    start_worker,
+    tune_result,
+)
+
+
+def listed(database, **filters):
+    with database.read() as connection:
+        return find_results(connection, **filters)
+
+
+def test_a_result_comes_back_whole(database):
+    record(database)
+    (whole,), (brief,) = listed(database, include_candidates=True), listed(database)
+    assert decode_result(whole) == tune_result()
+    assert decode_result(brief) == replace(tune_result(), candidates=())
+
+
+def test_results_are_appended_and_each_environment_has_its_best(database):
+    first, second = record(database), record(database, time_us=11)
+    newer, elsewhere = record(database, environment=NEW), record(database, device=H200)
+    assert [(result.id, result.best) for result in listed(database)] == [
+        (elsewhere, True),
+        (newer, True),
+        (second, True),
+        (first, False),
+    ]
+    (chosen,) = listed(database, device=H100, problem=PROBLEM, environment="old", best_only=True)
+    assert chosen.id == second
+
+
+def test_a_narrowed_race_displaces_only_a_slower_best(database):
+    record(database, time_us=10)
+    for time_us, expected_us in ((12, 10), (8, 8)):
+        with database.write() as connection:
+            record_result(connection, H100, OLD, tune_result(time_us=time_us), only_if_faster=True)
+        assert listed(database, best_only=True)[0].timing.median_us == expected_us
+
+
+def test_only_the_winners_own_fingerprint_makes_it_stale(database):
+    library_won = PROBLEM.with_m(256)
+    start_worker(database, OLD)
+    record(database)
+    kept = record(database, library_won, spec=DEFAULT_SPEC)
+    assert [result.stale for result in listed(database)] == [False, False]
+
+    start_worker(database, NEW)
+    assert [result.stale for result in listed(database)] == [False, True]
+    with database.read() as connection:
+        assert bests.stale_problems(connection, H100, NEW) == [PROBLEM]
+        fresh = bests.fresh_results(connection, H100, [PROBLEM, library_won], NEW)
+        assert fresh == {(PROBLEM.key, 256): kept}
+        assert len(bests.fresh_results(connection, H100, [PROBLEM], None)) == 1
+
+    record(database, environment=NEW)
+    with database.read() as connection:
+        assert bests.stale_problems(connection, H100, NEW) == []
+
+
+def test_the_incumbent_is_the_environments_own_if_it_has_one(database):
+    old, new = portable_specs()[:2]
+    with database.read() as connection:
+        assert bests.incumbent(connection, H100, PROBLEM, OLD) is None
+    record(database, spec=old)
+    with database.read() as connection:
+        assert bests.incumbent(connection, H100, PROBLEM, NEW) == old
+    record(database, spec=new, environment=NEW)
+    with database.read() as connection:
+        assert bests.incumbent(connection, H100, PROBLEM, OLD) == old
+
+
+def test_a_worker_of_the_newest_environment_takes_no_revision(database):
+    for environment, expected in ((OLD, 1), (OLD, 1), (NEW, 2), (OLD, 3)):
+        start_worker(database, environment)
+        with database.read() as connection:
+            assert revisions.current(connection).number == expected
+
+
+def test_an_import_is_idempotent_and_keeps_a_newer_best(database):
+    local = record(database)
+    rows = [
+        result_row(tune_result(problem), H100.name, OLD.name, "elsewhere", 10**18)
+        for problem in (PROBLEM, PROBLEM.with_m(1))
+    ]
+    for expected in (2, 0):
+        with database.write() as connection:
+            assert import_results(connection, rows) == expected
+    imported, kept = listed(database, best_only=True)
+    assert (imported.problem.m, kept.id) == (1, local)

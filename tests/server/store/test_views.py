@@ -1,0 +1,70 @@
+import re
+
+import sqlalchemy as sa
+
+from gemmtune._answer import Source
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_server.jobs import roster
+from gemmtune_server.jobs.request import JobRequest
+from gemmtune_server.jobs.service import JobService
+from gemmtune_server.store import pins
+from gemmtune_server.store.usage import Counts, Use, add_usage
+from tests.server.samples import H100, NEW, OLD, PROBLEM, record, start_worker
+
+
+def rows(database, query):
+    with database.read() as connection:
+        return connection.execute(sa.text(query)).all()
+
+
+def test_the_manual_lists_every_view_with_its_columns(database, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs/operations.md").read_text().partition("## SQL views")[2]
+    table = re.findall(r"^\| `(\w+)` \|.*\| (`.*) \|$", manual, re.MULTILINE)
+    inspector = sa.inspect(database.engine)
+    assert {view: re.findall(r"`(\w+)`", columns) for view, columns in table} == {
+        view: [column["name"] for column in inspector.get_columns(view)]
+        for view in inspector.get_view_names()
+    }
+    record(database)
+    assert rows(database, re.search(r"```sql\n(.*?)```", manual, re.DOTALL)[1])
+
+
+def test_bests_and_their_history(database):
+    record(database, time_us=12)
+    record(database, time_us=10)
+    record(database, PROBLEM.with_m(1), spec=DEFAULT_SPEC)
+    bests = "SELECT m, time_us, speedup, stale, pinned_spec FROM best_kernels ORDER BY m"
+    assert rows(database, bests) == [(1, 10, 2, 0, None), (16, 10, 2, 0, None)]
+
+    start_worker(database, NEW)
+    with database.write() as connection:
+        pins.pin(connection, H100, PROBLEM, DEFAULT_SPEC, "why")
+    assert rows(database, bests) == [(1, 10, 2, 0, None), (16, 10, 2, 1, "cublaslt")]
+    history = "SELECT time_us, revision FROM result_history WHERE m = 16 ORDER BY result_id"
+    assert rows(database, history) == [(12, 1), (10, 2)]
+    assert rows(database, "SELECT revision, reason FROM pin_history") == [(5, "why")]
+
+
+def test_a_miss_is_listed_until_it_is_tuned(database):
+    uses = [Use(H100.name, PROBLEM.key, 16, source, False) for source in Source]
+    with database.write() as connection:
+        add_usage(connection, {use: Counts(lookups=1, calls=10) for use in uses})
+    assert rows(database, "SELECT m, lookups, calls FROM misses") == [(16, 3, 30)]
+    record(database)
+    assert rows(database, "SELECT * FROM misses") == []
+
+
+def test_jobs_and_workers(database):
+    record(database)
+    jobs = JobService(database)
+    request = JobRequest(devices=[H100], problems=[PROBLEM, PROBLEM.with_m(1)])
+    jobs.submit(request)
+    jobs.cancel(jobs.submit(request).id)
+    progress = "SELECT total, queued, skipped, cancelled FROM job_progress ORDER BY job_id"
+    assert rows(database, progress) == [(2, 1, 1, 0), (2, 0, 1, 1)]
+
+    with database.write() as connection:
+        roster.register(connection, roster.Identity("a", H100, OLD), lost_after_s=600)
+        roster.register(connection, roster.Identity("b", H100, OLD), lost_after_s=-1)
+    workers = "SELECT gpu, state FROM worker_status ORDER BY gpu"
+    assert rows(database, workers) == [("a", "idle"), ("b", "lost")]
