@@ -1,0 +1,137 @@
+"""The RPCs of jobs and workers: a translation to and from `JobService`."""
+
+from collections.abc import AsyncIterator, Sequence
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from gemmtune import _wire as wire
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.families import all_kernels, cublaslt
+from gemmtune_kernels.tuning import Effort
+from gemmtune_server.api.cache import KernelCache
+from gemmtune_server.api.errors import InvalidRequest
+from gemmtune_server.api.limits import MAX_DEVICES_PER_JOB, Page, check_count
+from gemmtune_server.jobs.request import MAX_TASKS_PER_JOB, JobRequest
+from gemmtune_server.jobs.service import JobService
+from gemmtune_server.jobs.status import JobStatus, TaskStatus, WorkerStatus
+from gemmtune_server.store.database import Database
+from gemmtune_server.store.results import find_results
+
+
+class JobRpcs:
+    def __init__(self, database: Database, cache: KernelCache, jobs: JobService) -> None:
+        self._database = database
+        self._cache = cache
+        self._jobs = jobs
+
+    def submit_job(self, request: pb.SubmitJobRequest) -> pb.SubmitJobResponse:
+        check_count("problems", request.problems, MAX_TASKS_PER_JOB)
+        check_count("devices", request.devices, MAX_DEVICES_PER_JOB)
+        job = JobRequest(
+            devices=[self._cache.device(name) for name in request.devices or [""]],
+            problems=[wire.decode_problem(problem) for problem in request.problems],
+            stale=request.stale,
+            force=request.force,
+            environment=request.environment,
+            effort=wire.decode_enum(Effort, request.effort or pb.EFFORT_DEFAULT),
+            budget_s=wire.optional(request, "budget_s"),
+            families=_known_families(request.families),
+            priority=request.priority,
+            labels=dict(request.labels),
+            idempotency_key=request.idempotency_key,
+        )
+        return pb.SubmitJobResponse(job=_job(self._jobs.submit(job)))
+
+    def get_job(self, request: pb.GetJobRequest) -> pb.GetJobResponse:
+        page, job = Page.of(request), self._jobs.get(request.id)
+        after = -1 if page.cursor is None else page.cursor
+        tasks = self._jobs.tasks(request.id, after=after, limit=page.size)
+        ids = [task.result_id for task in tasks if task.result_id is not None]
+        with self._database.read() as connection:
+            results = {result.id: result for result in find_results(connection, ids=ids)}
+        return pb.GetJobResponse(
+            job=_job(job),
+            tasks=[_task(task, results.get(task.result_id or 0)) for task in tasks],
+            next_page_token=page.next_token([task.position for task in tasks]),
+        )
+
+    def list_jobs(self, request: pb.ListJobsRequest) -> pb.ListJobsResponse:
+        page = Page.of(request)
+        jobs = self._jobs.recent(before=page.cursor, limit=page.size, labels=dict(request.labels))
+        next_token = page.next_token([job.id for job in jobs])
+        return pb.ListJobsResponse(jobs=map(_job, jobs), next_page_token=next_token)
+
+    async def watch_job(self, request: pb.WatchJobRequest) -> AsyncIterator[pb.WatchJobResponse]:
+        async for job in self._jobs.watch(request.id):
+            await self._cache.refresh()  # Whoever hears that a task is done can look its result up.
+            yield pb.WatchJobResponse(job=_job(job))
+
+    def cancel_job(self, request: pb.CancelJobRequest) -> pb.CancelJobResponse:
+        return pb.CancelJobResponse(job=_job(self._jobs.cancel(request.id)))
+
+    def retry_job(self, request: pb.RetryJobRequest) -> pb.RetryJobResponse:
+        return pb.RetryJobResponse(job=_job(self._jobs.retry(request.id)))
+
+    def list_workers(self, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
+        workers, next_token = Page.of(request).cut(self._jobs.workers())
+        return pb.ListWorkersResponse(workers=map(_worker, workers), next_page_token=next_token)
+
+
+def _known_families(names: Sequence[str]) -> tuple[str, ...]:
+    known = {cublaslt.FAMILY, *(kernel.family for kernel in all_kernels())}
+    for name in names:
+        if name not in known:
+            raise InvalidRequest(f"unknown family {name[:40]!r}: use {', '.join(sorted(known))}")
+    return tuple(names)
+
+
+def _job(job: JobStatus) -> pb.Job:
+    return pb.Job(
+        id=job.id,
+        state=wire.encode_enum(job.state),
+        progress=pb.Progress(
+            total=job.total, **{state.value: n for state, n in job.counts.items()}
+        ),
+        eta_s=job.eta_s,
+        waiting_for=job.waiting_for,
+        devices=job.devices,
+        priority=job.priority,
+        labels=job.labels,
+        create_time=_time(job.created_at),
+        finish_time=_time(job.finished_at),
+    )
+
+
+def _task(task: TaskStatus, result: pb.Result | None) -> pb.Task:
+    return pb.Task(
+        problem=wire.encode_problem(task.problem),
+        device=task.device_class,
+        state=wire.encode_enum(task.state),
+        reason=task.reason,
+        attempts=task.attempts,
+        worker=task.worker_id,
+        result=result,
+    )
+
+
+def _worker(worker: WorkerStatus) -> pb.Worker:
+    return pb.Worker(
+        id=worker.id,
+        host=worker.host,
+        pid=worker.pid,
+        gpu=worker.gpu,
+        device=worker.device_class,
+        environment=worker.environment,
+        state=wire.encode_enum(worker.state),
+        reason=worker.reason,
+        problem=wire.encode_problem(worker.problem) if worker.problem else None,
+        child_restarts=worker.child_restarts,
+        start_time=_time(worker.started_at),
+        heartbeat_time=_time(worker.heartbeat_at),
+    )
+
+
+def _time(seconds: float | None) -> Timestamp | None:
+    if seconds is None:
+        return None
+    return Timestamp(seconds=int(seconds), nanos=int(seconds % 1 * 1e9))

@@ -1,0 +1,131 @@
+"""The RPCs that list, import, compare and restore results."""
+
+import time
+from itertools import accumulate
+from typing import Any
+
+from gemmtune import _wire as wire
+from gemmtune._answer import TimedSpec
+from gemmtune._wire_results import decode_result
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.errors import GemmtuneError
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.api.cache import KernelCache
+from gemmtune_server.api.errors import InvalidRequest
+from gemmtune_server.api.limits import Page, check_count, checked_text
+from gemmtune_server.store import history, pins, results, revisions
+from gemmtune_server.store.database import Database
+
+MAX_RESULTS_PER_IMPORT = 10_000
+_PAGE_BYTES = 3 << 20  # A gRPC client accepts 4 MiB unless told otherwise.
+
+
+class ResultRpcs:
+    def __init__(self, database: Database, cache: KernelCache) -> None:
+        self._database = database
+        self._cache = cache
+
+    def list_results(self, request: pb.ListResultsRequest) -> pb.ListResultsResponse:
+        page = Page.of(request)
+        with self._database.read() as connection:
+            revision = revisions.current(connection)
+            found = results.find_results(
+                connection,
+                device=self._cache.device(request.device) if request.device else None,
+                problem=wire.decode_problem(request.problem)
+                if request.HasField("problem")
+                else None,
+                environment=checked_text("an environment", request.environment),
+                best_only=request.best_only,
+                include_candidates=request.include_candidates,
+                before_id=page.cursor,
+                limit=page.size,
+            )
+        sizes = accumulate(result.ByteSize() for result in found)
+        fitting = max(sum(size <= _PAGE_BYTES for size in sizes), 1)
+        if fitting < len(found):
+            found, page = found[:fitting], page._replace(size=fitting)
+        return pb.ListResultsResponse(
+            results=found,
+            next_page_token=page.next_token([result.id for result in found]),
+            revision=wire.encode_revision(revision),
+        )
+
+    def import_results(self, request: pb.ImportResultsRequest) -> pb.ImportResultsResponse:
+        check_count("results", request.results, MAX_RESULTS_PER_IMPORT)
+        check_count("pins", request.pins, MAX_RESULTS_PER_IMPORT)
+        rows = [_imported_row(number, result) for number, result in enumerate(request.results, 1)]
+        added_pins = 0
+        with self._database.write() as connection:
+            added = results.import_results(connection, rows)
+            for pin in request.pins:
+                device, problem = parse_device(pin.device), Problem.from_key(pin.key, pin.m)
+                spec, reason = wire.decode_spec(pin.spec), checked_text("a reason", pin.reason)
+                if not pins.find_pins(connection, device=device, problem=problem):
+                    pins.pin(connection, device, problem, spec, reason)
+                    added_pins += 1
+            return pb.ImportResultsResponse(
+                added_results=added,
+                known_results=len(rows) - added,
+                added_pins=added_pins,
+                revision=wire.encode_revision(revisions.current(connection)),
+            )
+
+    def diff_bests(self, request: pb.DiffBestsRequest) -> pb.DiffBestsResponse:
+        page, device = Page.of(request), self._cache.device(request.device)
+        with self._database.read() as connection:
+            differences = history.diff(
+                connection, device, _side(request.before), _side(request.after)
+            )
+        shown, next_token = page.cut(differences)
+        return pb.DiffBestsResponse(
+            device=device.name,
+            differences=[
+                pb.DiffBestsResponse.Difference(
+                    problem=wire.encode_problem(Problem.from_key(key, m)),
+                    before=_winner(before),
+                    after=_winner(after),
+                )
+                for key, m, before, after in shown
+            ],
+            next_page_token=next_token,
+        )
+
+    def restore_bests(self, request: pb.RestoreBestsRequest) -> pb.RestoreBestsResponse:
+        if not request.HasField("revision"):
+            raise InvalidRequest("name the revision to restore")
+        device = self._cache.device(request.device) if request.device else None
+        with self._database.write() as connection:
+            changed = history.restore(connection, wire.decode_revision(request.revision), device)
+            now = revisions.current(connection)
+        return pb.RestoreBestsResponse(
+            changed_bests=changed,
+            revision=wire.encode_revision(now),
+            previous_revision=wire.encode_revision(now._replace(number=now.number - changed)),
+        )
+
+
+def _imported_row(number: int, message: pb.Result) -> dict[str, Any]:
+    try:
+        result = decode_result(message)
+        created_at_ns = message.create_time.ToNanoseconds()
+        if result.problem.empty:
+            raise InvalidRequest("an empty problem has no result")
+        if not 0 <= created_at_ns <= time.time_ns() + 86400 * 10**9:
+            raise InvalidRequest("it is dated in the future or before 1970")
+        for text in (message.environment, message.worker, result.fingerprint, result.spec.family):
+            checked_text("a name", text)
+        device = parse_device(message.device).name
+    except (GemmtuneError, ValueError) as error:
+        raise InvalidRequest(f"result {number}: {error}") from None
+    return results.result_row(result, device, message.environment, message.worker, created_at_ns)
+
+
+def _side(message: pb.DiffBestsRequest.Side) -> history.Side:
+    revision = wire.decode_revision(message.revision) if message.HasField("revision") else None
+    return history.Side(message.environment, revision)
+
+
+def _winner(winner: TimedSpec | None) -> pb.TimedSpec | None:
+    return wire.encode_timed_spec(*winner) if winner else None

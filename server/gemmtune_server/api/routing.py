@@ -1,0 +1,89 @@
+"""Joining each RPC of the proto to its handler, behind one check of tokens and of errors.
+
+The handler of `GetBestKernel` is the method `get_best_kernel`. A coroutine or an asynchronous
+generator runs on the event loop, and a plain method in a thread.
+"""
+
+import asyncio
+import inspect
+import logging
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import aclosing
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_server.api.errors import InvalidRequest, status_of
+from gemmtune_server.api.security import Security
+
+logger = logging.getLogger(__name__)
+
+SERVICE = pb.DESCRIPTOR.services_by_name["TunerService"]
+_READS = re.compile("Get|BatchGet|List|Watch|Diff|ReportUsage")
+"""What the read token may call. Anything else needs the write token."""
+
+
+def route(
+    services: Iterable[object], security: Security, catch_up: Callable[[], Awaitable[None]]
+) -> grpc.GenericRpcHandler:
+    """`catch_up` follows each plain method, so that a later lookup sees all that it saw or did."""
+
+    def in_thread(method: Callable[[Message], Message]) -> Callable[[Message], Awaitable[Message]]:
+        async def call(request: Message) -> Message:
+            response = await asyncio.to_thread(method, request)
+            await catch_up()
+            return response
+
+        return call
+
+    handlers = {}
+    for rpc in SERVICE.methods:
+        name = re.sub(r"\B([A-Z])", r"_\1", rpc.name).lower()
+        (method,) = (getattr(service, name) for service in services if hasattr(service, name))
+        if not rpc.server_streaming and not inspect.iscoroutinefunction(method):
+            method = in_thread(method)
+        handlers[rpc.name] = _handler(rpc, method, security)
+    return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+
+def _handler(rpc: Any, method: Callable[[Any], Any], security: Security) -> grpc.RpcMethodHandler:
+    request_type = getattr(pb, rpc.input_type.name)
+    writes = not _READS.match(rpc.name)
+
+    def admit(payload: bytes, context: grpc.aio.ServicerContext) -> Any:
+        if security.uses_tokens:
+            authorization = dict(context.invocation_metadata()).get("authorization", "")
+            security.authorise(authorization, writes=writes)
+        try:
+            return request_type.FromString(payload)
+        except DecodeError:
+            raise InvalidRequest(f"the request is no {rpc.input_type.full_name}") from None
+
+    async def refuse(error: Exception, context: grpc.aio.ServicerContext) -> None:
+        code, details = status_of(error)
+        if code is grpc.StatusCode.INTERNAL:
+            logger.error("%s failed", rpc.name, exc_info=error)
+        await context.abort(code, details)
+
+    async def unary(payload: bytes, context: grpc.aio.ServicerContext) -> Any:
+        try:
+            return (await method(admit(payload, context))).SerializeToString()
+        except Exception as error:
+            await refuse(error, context)
+
+    async def stream(payload: bytes, context: grpc.aio.ServicerContext) -> None:
+        try:
+            async with aclosing(method(admit(payload, context))) as responses:
+                async for response in responses:
+                    await context.write(response.SerializeToString())
+        except grpc.aio.BaseError:
+            return  # The caller hung up.
+        except Exception as error:
+            await refuse(error, context)
+
+    if rpc.server_streaming:
+        return grpc.unary_stream_rpc_method_handler(stream)
+    return grpc.unary_unary_rpc_method_handler(unary)

@@ -1,0 +1,145 @@
+"""Starting and stopping the service."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from gemmtune._wire import MAX_MESSAGE_BYTES
+from gemmtune_server.api.address import Address
+from gemmtune_server.api.background import in_background
+from gemmtune_server.api.cache import KernelCache
+from gemmtune_server.api.errors import CannotListen
+from gemmtune_server.api.jobs import JobRpcs
+from gemmtune_server.api.lookups import LookupRpcs
+from gemmtune_server.api.pins import PinRpcs
+from gemmtune_server.api.results import ResultRpcs
+from gemmtune_server.api.routing import SERVICE, route
+from gemmtune_server.api.security import Security
+from gemmtune_server.api.usage import UsageCounter
+from gemmtune_server.jobs.demand import Demand
+from gemmtune_server.jobs.gpus import GpuSlot
+from gemmtune_server.jobs.service import JobService
+from gemmtune_server.jobs.supervisor import Supervisor
+from gemmtune_server.store.database import Database
+
+_GRACE_S = 2.0
+_OPTIONS = {
+    "grpc.so_reuseport": 0,  # Or a second server would share an occupied port without a word.
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.keepalive_time_ms": 60_000,  # Finds the watchers whose machines have vanished.
+    "grpc.http2.min_ping_interval_without_data_ms": 5_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.keepalive_permit_without_calls": 1,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    database_url: str | Path = field(repr=False)
+    listen: str = "127.0.0.1:50051"
+    """Port 0 means any that is free."""
+    tune_misses: bool = True
+    security: Security = field(default_factory=Security)
+
+
+@dataclass(frozen=True)
+class RunningServer:
+    address: str
+    database: Database
+    supervisor: Supervisor | None
+
+    def check(self) -> None:
+        """Raises WorkerFailed once every worker of this server has given up."""
+        if self.supervisor:
+            self.supervisor.check()
+
+    def wait(self) -> None:
+        """Block the main thread until SIGTERM or SIGINT. A second signal has its usual effect."""
+        stop = threading.Event()
+        signals = (signal.SIGTERM, signal.SIGINT)
+        usual = [signal.signal(number, lambda *_: stop.set()) for number in signals]
+        while not stop.wait(0.5):  # A signal that lands on another thread wakes nobody.
+            pass
+        for number, handler in zip(signals, usual, strict=True):
+            signal.signal(number, handler)
+
+
+@contextmanager
+def running(settings: Settings, gpus: Sequence[GpuSlot] = ()) -> Iterator[RunningServer]:
+    """Serve from a thread, with a worker process for each GPU.
+
+    The block begins once the workers have registered and the port is served.
+    """
+    address = Address.parse(settings.listen)
+    address.check_exposure(settings.security)
+    address.check_free()
+    credentials = settings.security.server_credentials()
+    with ExitStack() as stack:
+        database = stack.enter_context(Database.open(settings.database_url))
+        supervisor = stack.enter_context(Supervisor(database.url, gpus)) if gpus else None
+        cache = KernelCache(database)
+        if supervisor:
+            supervisor.wait_ready()
+        serving = _serving(settings, database, cache, address, credentials)
+        bound = stack.enter_context(in_background(serving))
+        yield RunningServer(str(bound), database, supervisor)
+
+
+@asynccontextmanager
+async def _serving(
+    settings: Settings,
+    database: Database,
+    cache: KernelCache,
+    address: Address,
+    credentials: grpc.ServerCredentials | None,
+) -> AsyncIterator[Address]:
+    jobs = JobService(database)
+    usage = UsageCounter(database, Demand(jobs) if settings.tune_misses else None)
+    services = (
+        LookupRpcs(cache, usage),
+        JobRpcs(database, cache, jobs),
+        ResultRpcs(database, cache),
+        PinRpcs(database, cache),
+    )
+    handlers = [route(services, settings.security, cache.refresh)]
+    server = grpc.aio.server(handlers=handlers, options=tuple(_OPTIONS.items()))
+
+    status = health.aio.HealthServicer()
+    await status.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    names = (SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server)
+
+    await cache.refresh()
+    port = _bind(server, address, credentials)
+    await server.start()
+    chores = asyncio.gather(cache.follow(), usage.keep_flushing())
+    try:
+        yield address._replace(port=port)
+    finally:
+        await status.enter_graceful_shutdown()
+        cache.watchers.interrupt("the server is stopping")
+        await server.stop(_GRACE_S)
+        chores.cancel()
+        with suppress(asyncio.CancelledError):
+            await chores
+        await usage.flush()
+
+
+def _bind(
+    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None
+) -> int:
+    try:
+        if credentials:
+            return int(server.add_secure_port(str(address), credentials))
+        return int(server.add_insecure_port(str(address)))
+    except RuntimeError:
+        raise CannotListen(f"cannot listen on {address}: the port is already in use") from None

@@ -1,0 +1,135 @@
+import logging
+import subprocess
+
+import grpc
+import pytest
+
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune.v1.tuner_pb2_grpc import TunerServiceStub
+from gemmtune_server.api.address import Address
+from gemmtune_server.api.errors import InvalidSettings
+from gemmtune_server.api.routing import SERVICE
+from gemmtune_server.api.security import Security
+from gemmtune_server.api.server import Settings
+from tests.server.api.calls import look_up, refused
+
+TOKENS = Security(read_token="reader-secret", write_token="writer-secret")
+WRITES = {
+    "SubmitJob",
+    "CancelJob",
+    "RetryJob",
+    "ImportResults",
+    "RestoreBests",
+    "PinKernel",
+    "UnpinKernel",
+}
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """A self-signed certificate, which is its own authority, and a key for each party."""
+    folder = tmp_path_factory.mktemp("tls")
+    for name in ("server", "client", "stranger"):
+        command = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes "
+            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
+            f"-keyout {name}.key -out {name}.crt"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def statuses(stub, authorization):
+    """The status with which each RPC answers an empty request."""
+    metadata = [("authorization", authorization)] if authorization else []
+    codes = {}
+    for rpc in SERVICE.methods:
+        try:
+            request = getattr(pb, rpc.input_type.name)()
+            response = getattr(stub, rpc.name)(request, metadata=metadata, timeout=60)
+            if rpc.server_streaming:
+                next(response)
+            codes[rpc.name] = "OK"
+        except grpc.RpcError as error:
+            codes[rpc.name] = error.code().name
+    return codes
+
+
+def over_tls(address, pem, party=None):
+    own = [(pem / f"{party}.{part}").read_bytes() for part in ("key", "crt")] if party else []
+    credentials = grpc.ssl_channel_credentials((pem / "server.crt").read_bytes(), *own)
+    with grpc.secure_channel(address, credentials) as channel:
+        return look_up(TunerServiceStub(channel))
+
+
+def test_every_rpc_checks_the_role_and_no_token_is_logged(connect, caplog):
+    caplog.set_level(logging.DEBUG)
+    stub = connect(security=TOKENS)
+    for authorization in (None, "Bearer ", "Bearer reader-secre", "writer-secret"):
+        assert set(statuses(stub, authorization).values()) == {"UNAUTHENTICATED"}
+    allowed = {"OK", "INVALID_ARGUMENT", "NOT_FOUND"}
+    reader = statuses(stub, "Bearer reader-secret")
+    assert {rpc: code for rpc, code in reader.items() if code not in allowed} == dict.fromkeys(
+        WRITES, "PERMISSION_DENIED"
+    )
+    assert set(statuses(stub, "bearer writer-secret").values()) <= allowed
+    assert "secret" not in caplog.text + repr(Settings("db", security=TOKENS))
+
+
+def test_tls(serve, pem):
+    address = serve(
+        security=Security(tls_cert=pem / "server.crt", tls_key=pem / "server.key")
+    ).address
+    assert over_tls(address, pem).source == "estimated"
+    with grpc.insecure_channel(address) as channel, refused("UNAVAILABLE"):
+        look_up(TunerServiceStub(channel))
+
+
+def test_mutual_tls(serve, pem):
+    security = Security(
+        tls_cert=pem / "server.crt", tls_key=pem / "server.key", tls_client_ca=pem / "client.crt"
+    )
+    address = serve(security=security).address
+    assert over_tls(address, pem, "client").source == "estimated"
+    for party in (None, "stranger"):
+        with refused("UNAVAILABLE"):
+            over_tls(address, pem, party)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"tls_cert": "server.crt"}, "both a certificate and its key"),
+        ({"tls_cert": "server.crt", "tls_key": "lost.key"}, "cannot read .*lost.key"),
+        ({"tls_cert": "server.crt", "tls_key": "client.key"}, "not a PEM certificate and its"),
+        (
+            {"tls_cert": "server.crt", "tls_key": "server.key", "tls_client_ca": "client.key"},
+            "client.key is not a PEM certificate",
+        ),
+    ],
+)
+def test_unusable_tls_files_are_named(serve, pem, files, cause):
+    with pytest.raises(InvalidSettings, match=cause):
+        serve(security=Security(**{option: pem / name for option, name in files.items()}))
+
+
+@pytest.mark.parametrize(
+    "tokens", [{"read_token": ""}, {"write_token": "a b"}, {"read_token": "a", "write_token": "a"}]
+)
+def test_unusable_tokens_are_refused(tokens):
+    with pytest.raises(InvalidSettings, match="token"):
+        Security(**tokens)
+
+
+def test_only_loopback_is_open_to_anyone(serve, pem):
+    assert Address.parse(Settings("db").listen).is_loopback
+    encrypted_only = Security(tls_cert=pem / "server.crt", tls_key=pem / "server.key")
+    for host in ("0.0.0.0", "[::]", "tuner.invalid"):
+        address = Address.parse(f"{host}:50051")
+        for security in (Security(), encrypted_only):
+            with pytest.raises(InvalidSettings, match="--insecure"):
+                address.check_exposure(security)
+        address.check_exposure(TOKENS)
+        address.check_exposure(Security(insecure=True))
+    with pytest.raises(InvalidSettings, match="--insecure"):
+        serve(listen="0.0.0.0:0")
