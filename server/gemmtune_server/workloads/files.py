@@ -2,6 +2,8 @@
 
 import codecs
 import json
+import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,14 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
+_PASTED_LINE = re.compile(r"^[ \t]*(?:```|//|sep=).*", re.MULTILINE)
+"""A Markdown fence, a comment in JSON, or the hint that Excel puts above a table."""
 _SPREADSHEET_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def read_text(path: Path) -> str:
-    """The file's text, without a byte order mark and with `\\n` ending each line."""
+    """The file's text in plain characters, with its lines where they were."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -32,7 +37,8 @@ def read_text(path: Path) -> str:
     text = _decode(data)
     if "\0" in text:
         raise WorkloadError("not a text file")
-    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    text = unicodedata.normalize("NFKC", text).replace("\r\n", "\n").replace("\r", "\n")
+    return _PASTED_LINE.sub("", _INVISIBLE.sub("", text))
 
 
 def parse_json(text: str) -> Any:

@@ -24,6 +24,7 @@ _DELIMITERS = ",;\t| "
 _MAX_TITLE_LINES = 100
 _JSON_START = re.compile(r"\s*(?:\{|\[\s*(?:[\[\]{\"\d]|$))")
 _END = "\x04"
+_SUMMARY = re.compile(r"(?:grand |sub)?total:?|sum|average|mean", re.IGNORECASE)
 _RULE = re.compile(r"[-=:+\s]*")
 
 
@@ -41,10 +42,10 @@ def is_json_lines(text: str) -> bool:
 def read_json_lines(text: str, name: str, options: Options, workload: Workload) -> None:
     rows = _Rows(name, options, workload)
     for number, line in enumerate(text.split("\n"), start=1):
-        if line.strip() and not line.lstrip().startswith(("#", "//")):
+        if line.strip() and not line.lstrip().startswith("#"):
             with workload.attempt(f"{name}:{number}"):
                 try:
-                    item = json.loads(line)
+                    item = json.loads(line.strip().rstrip(","))
                 except (ValueError, RecursionError):
                     raise InvalidProblem("not valid JSON") from None
                 rows.add_item(item)
@@ -78,6 +79,8 @@ def read_table(text: str, name: str, options: Options, workload: Workload) -> No
             with workload.attempt(f"{name}:{number}"):
                 if any(cell.strip() for cell in cells[len(header) :]):
                     raise InvalidProblem(f"{len(cells)} values under {len(header)} headings")
+                if _SUMMARY.fullmatch(cells[0].strip()):
+                    raise InvalidProblem("a row that sums up the others is no shape")
                 rows.add({key: cell for key, cell in zip(header, cells, strict=False) if key})
     if not has_rows:
         workload.skip(name, "a header, but no rows")

@@ -33,6 +33,7 @@ SAVED = {
     "json": json.dumps(OBJECTS, indent=1),
     "json in an object": json.dumps({"version": 2, "shapes": OBJECTS}),
     "json lines": "\n\n".join(map(json.dumps, OBJECTS)),
+    "pasted json": f"```json\n// From the wiki.\n{json.dumps(OBJECTS)}\n```",
     "json of text": json.dumps([str(problem) for problem in PROBLEMS]),
 }
 
@@ -52,6 +53,7 @@ def test_a_list_reads_the_same_however_it_was_saved(read, how):
         ("-1,64,64,bf16", "m must be between"),
         ("1,64.5,64,bf16", "n must be a whole number, not '64.5'"),
         ("1,64,1.000,bf16", "thousands or a fraction"),
+        ("Total,64,64,", "sums up the others"),
         ("1,64,,bf16", "no value for k"),
         ("1,4,096,64,bf16", "5 values under 4 headings"),
     ],

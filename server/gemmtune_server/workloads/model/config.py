@@ -50,7 +50,7 @@ class Config:
                 self.fields = nested | {
                     name: value for name, value in inherited.items() if not nested.get(name)
                 }
-        self.model_type = str(self.fields.get("model_type") or "unnamed")
+        self.model_type = str(self.fields.get("model_type") or "unnamed").strip().lower()
         defaults = _defaults(self.model_type)
         self.known = defaults is not None
         self._defaults = defaults or {}
@@ -88,6 +88,9 @@ class Config:
         """The first of the names, most specific first, that is set at all."""
         value = next((value for name in names if (value := self.get(name)) is not None), False)
         return str(value).lower() in ("true", "1")
+
+    def word(self, name: str) -> str:
+        return str(self.get(name) or "").strip().lower()
 
     def per_layer(self, name: str, layer: int) -> Any:
         """The layer's item in a list that has one for each layer, if there is such a list."""

@@ -24,7 +24,7 @@ def feed_forward(
         return
     if block.get("replace_with_linear"):
         yield linear("mlp.linear_mlp", shard("hidden_size", hidden, tp), hidden)
-    elif not config.known and config.get("hidden_act") not in _SILU_NAMES:
+    elif not config.known and config.word("hidden_act") not in _SILU_NAMES:
         yield Unmodelled("mlp", f"it is not known whether {config.model_type!r} has a gate")
     elif _has_experts(config, layer):
         yield from _experts(config, options)
@@ -45,7 +45,7 @@ def _width(config: Config, block: dict[str, Any]) -> int:
 
 def _mlp(config: Config, path: str, width: int) -> tuple[Projection, Projection]:
     hidden, bias = config.size("hidden_size"), config.flag("mlp_bias", "bias")
-    function = config.get("hidden_act")
+    function = config.word("hidden_act")
     if config.get("gated") is False:
         name, modules = "up_proj", {f"{path}.up_proj": width}
         activation = Activation.GELU if function in _GELU_NAMES else Activation.NONE

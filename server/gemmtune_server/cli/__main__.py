@@ -1,0 +1,3 @@
+from gemmtune_server.cli import main
+
+main()

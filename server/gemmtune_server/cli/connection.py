@@ -1,0 +1,103 @@
+"""Reach the service: one that is running, or one started for the length of a command."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from gemmtune import Client, Tls
+from gemmtune_kernels.errors import NoGpu
+from gemmtune_server.cli.options import BadOptions, Db, Replay, option
+
+if TYPE_CHECKING:
+    from gemmtune_server.jobs.gpus import GpuSlot
+
+_CLIENT_DEFAULTS = {
+    "device": "",  # Left to the service: the command may run far from any GPU.
+    "timeout_s": 120.0,  # Long enough to submit the largest job.
+    "cache_dir": False,
+    "report_usage": False,
+}
+
+
+class Session(NamedTuple):
+    client: Client
+    check_workers: Callable[[], None] | None = None
+    """Where the workers are this command's own: raises if they have all given up."""
+
+
+@dataclass(frozen=True)
+class Target:
+    server: Annotated[str | None, option("--server", "A running service.", metavar="HOST:PORT")] = (
+        None
+    )
+    db: Db = None
+    replay: Replay = None
+    token: Annotated[
+        str | None, option("--token", "A bearer token; safer in the variable.", metavar="TOKEN")
+    ] = None
+    tls: Annotated[bool, option("--tls", "Use TLS, trusting the system's authorities.")] = False
+    tls_ca: Annotated[
+        Path | None, option("--tls-ca", "Use TLS, trusting this authority.", exists=True)
+    ] = None
+    client_cert: Annotated[
+        Path | None, option("--client-cert", "A certificate for mutual TLS.", exists=True)
+    ] = None
+    client_key: Annotated[
+        Path | None, option("--client-key", "That certificate's private key.", exists=True)
+    ] = None
+
+    @property
+    def remote(self) -> bool:
+        """Of `--server` and `--db`, one on the command line outranks a variable."""
+        if not (self.server and self.db) or self.db == os.environ.get("GEMMTUNE_DB"):
+            return bool(self.server)
+        if self.server == os.environ.get("GEMMTUNE_SERVER"):
+            return False
+        raise BadOptions("give either --server or --db, not both")
+
+    def device_or_replayed(self, device: str | None) -> str:
+        """Empty where the choice is left to the service."""
+        return device or (f"replay-{self.replay}" if self.replay else "")
+
+    @contextmanager
+    def connect(self, **client_options: Any) -> Iterator[Client]:
+        with self.session(workers=False, **client_options) as session:
+            yield session.client
+
+    @contextmanager
+    def session(self, *, workers: bool, **client_options: Any) -> Iterator[Session]:
+        client_options = _CLIENT_DEFAULTS | client_options
+        if self.remote:
+            with Client(self.server, token=self.token, tls=self._tls, **client_options) as client:
+                yield Session(client)
+            return
+
+        gpus = worker_gpus(self.replay) if workers else []
+        from gemmtune_server.api.server import Settings, running
+
+        settings = Settings(database_url(self.db), listen="127.0.0.1:0", tune_misses=False)
+        with running(settings, gpus) as server, Client(server.address, **client_options) as client:
+            yield Session(client, server.check if gpus else None)
+
+    @property
+    def _tls(self) -> Tls | None:
+        files = (self.tls_ca, self.client_cert, self.client_key)
+        return Tls(*files) if self.tls or any(files) else None
+
+
+def database_url(given: str | None) -> str:
+    from gemmtune_server.store.database import default_url
+
+    return given or default_url()
+
+
+def worker_gpus(replay: str | None) -> "list[GpuSlot]":
+    from gemmtune_server.jobs.gpus import local_gpus, replay_gpu
+
+    try:
+        return [replay_gpu(replay)] if replay else local_gpus()
+    except NoGpu as error:
+        raise NoGpu(f"{error}. Without a GPU, use --replay h100") from None

@@ -1,0 +1,94 @@
+"""`gemmtune db`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gemmtune_server.cli.connection import database_url
+from gemmtune_server.cli.options import BadOptions, Db, Json, option
+from gemmtune_server.cli.output import plural, print_json, say
+
+if TYPE_CHECKING:
+    from gemmtune_server.store.database import Database
+
+
+def upgrade(db: Db = None, as_json: Json = False) -> None:
+    """Create the schema, or migrate it to this release's. `serve` and `worker` do so too."""
+    from gemmtune_server.store import migrate
+
+    with _opened(db, create=True) as database, database.read() as connection:
+        version = migrate.schema_version(connection)
+    _report(as_json, {"schema": version}, f"{database} has schema {version}.")
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", dir_okay=False)],
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Copy an SQLite database consistently, even while it is in use."""
+    from gemmtune_server.store import maintenance
+
+    with _opened(db) as database:
+        maintenance.backup(database, file)
+    _report(as_json, {"file": str(file)}, f"Copied {database} to {file}.")
+
+
+def prune(
+    older_than: Annotated[
+        float, option("--older-than", "Keep the history of this long.", metavar="DAYS", min=0)
+    ],
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Delete old history. Every best and every pinned result stays."""
+    from gemmtune_server.store import maintenance
+
+    with _opened(db) as database:
+        pruned = maintenance.prune(database, older_than)
+    line = (
+        f"Deleted {plural(pruned.results, 'result')}, {plural(pruned.history, 'history row')} "
+        f"and {plural(pruned.usage, 'usage row')}."
+    )
+    _report(as_json, pruned._asdict(), line)
+
+
+def new_epoch(db: Db = None, as_json: Json = False) -> None:
+    """Make servers and clients reload, as they must after a PostgreSQL dump is restored."""
+    from gemmtune_server.store import maintenance, revisions
+
+    with _opened(db) as database:
+        maintenance.renew_epoch(database)
+        with database.read() as connection:
+            revision = revisions.current(connection)
+    _report(as_json, revision._asdict(), f"{database} is now at revision {revision}.")
+
+
+@contextmanager
+def _opened(db: str | None, *, create: bool = False) -> "Iterator[Database]":
+    from gemmtune_server.store.database import OUTAGES, Database, describe
+    from gemmtune_server.store.errors import DatabaseUnavailable
+
+    if not create and (missing := missing_file(Database(database_url(db)))):
+        raise BadOptions(f"there is no database at {missing}")
+    with Database.open(database_url(db)) as database:
+        try:
+            yield database
+        except OUTAGES as error:
+            raise DatabaseUnavailable(f"{database}: {describe(error)}") from None
+
+
+def missing_file(database: "Database") -> Path | None:
+    """The SQLite file, if merely opening the database would create it."""
+    path = Path(database.engine.url.database or "")
+    return path if database.is_sqlite and not path.exists() else None
+
+
+def _report(as_json: bool, document: object, line: str) -> None:
+    if as_json:
+        print_json(document)
+    else:
+        say(line)

@@ -1,0 +1,124 @@
+"""`gemmtune doctor`."""
+
+import platform
+import tempfile
+from collections.abc import Callable, Iterator
+from importlib import metadata
+
+import typer
+
+from gemmtune import Client
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.errors import GemmtuneError, NoGpu
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.cli import output
+from gemmtune_server.cli.connection import Target, database_url
+from gemmtune_server.cli.database import missing_file
+from gemmtune_server.cli.launch_check import launch_and_check
+from gemmtune_server.cli.options import Json
+
+_SMALL_PROBLEM = Problem(17, 256, 512)
+
+
+def doctor(target: Target, as_json: Json = False) -> None:
+    """Check that this machine can tune and launch, and can reach its database or service."""
+    findings = []
+    for name, check in _checks(target):
+        try:
+            ok, detail = True, check()
+        except (GemmtuneError, OSError) as error:
+            ok, detail = False, " ".join(str(error).split())
+        findings.append({"check": name, "ok": ok, "detail": detail})
+        if not as_json:
+            output.say(f"{'ok' if ok else 'FAILED':8}{name:10}{detail}")
+    if as_json:
+        output.print_json(findings)
+    if not all(finding["ok"] for finding in findings):
+        raise typer.Exit(1)
+
+
+def _checks(target: Target) -> Iterator[tuple[str, Callable[[], str]]]:
+    from gemmtune_kernels.runtime import cublaslt, nvrtc
+
+    yield "gemmtune", lambda: f"{metadata.version('gemmtune')}, Python {platform.python_version()}"
+    if replay := target.replay:
+        yield "replay", lambda: _recording(replay)
+    else:
+        yield from {
+            "GPUs": _gpus,
+            "CuPy": _cupy,
+            "NVRTC": nvrtc.version,
+            "cuBLASLt": lambda: str(cublaslt.version()),
+            "cache": _cache,
+            "launch": _launch,
+        }.items()
+    if target.remote:
+        yield "service", lambda: _service(target)
+    else:
+        yield "database", lambda: _database(target.db)
+
+
+def _recording(card: str) -> str:
+    from gemmtune_kernels.measure.replay import ReplayGpu
+
+    return f"{ReplayGpu(card).device_class}; no GPU is checked"
+
+
+def _gpus() -> str:
+    from gemmtune_kernels.runtime.devices import driver_version, list_gpus
+
+    cards = "; ".join(f"{gpu.name} ({gpu.device_class})" for gpu in list_gpus())
+    return f"{cards}; driver for CUDA {driver_version()}"
+
+
+def _cupy() -> str:
+    names = set(metadata.packages_distributions().get("cupy", ()))
+    builds = [f"{name} {metadata.version(name)}" for name in sorted(names)]
+    if len(builds) != 1:
+        raise NoGpu(f"{' and '.join(builds) or 'missing'}: install one extra, cuda12 or cuda13")
+    return builds[0]
+
+
+def _cache() -> str:
+    from gemmtune_kernels.runtime.cache import cache_folder
+
+    folder = cache_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=folder):
+        return f"{folder} is writable"
+
+
+def _launch() -> str:
+    from gemmtune_kernels.runtime.devices import list_gpus
+
+    list_gpus()  # For its plain words where there is none.
+    with Client(None, families=["portable"], cache_dir=False) as client:
+        launch_and_check(client, _SMALL_PROBLEM)
+        return f"{client.launched(_SMALL_PROBLEM).spec} compiled, ran and was right"
+
+
+def _service(target: Target) -> str:
+    with target.connect() as client:
+        pages = client.service.pages("ListWorkers", pb.ListWorkersRequest())
+        states = [worker.state for page in pages for worker in page.workers]
+    working = sum(state in (pb.WORKER_STATE_IDLE, pb.WORKER_STATE_BUSY) for state in states)
+    return f"{target.server} answers, and has {output.plural(working, 'live worker')}"
+
+
+def _database(url: str | None) -> str:
+    """Unlike the other commands, this neither creates nor migrates it."""
+    from sqlalchemy.exc import DBAPIError
+
+    from gemmtune_server.store import migrate
+    from gemmtune_server.store.database import Database, describe
+    from gemmtune_server.store.errors import DatabaseUnavailable
+
+    with Database(database_url(url)) as database:
+        if missing_file(database):
+            return f"{database} will be made on first use"
+        try:
+            with database.read() as connection:
+                outdated = migrate.is_outdated(connection)
+        except DBAPIError as error:
+            raise DatabaseUnavailable(f"{database}: {describe(error)}") from None
+    return f"{database} {'will be migrated on first use' if outdated else 'is up to date'}"

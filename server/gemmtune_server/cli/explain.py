@@ -1,0 +1,141 @@
+"""`gemmtune explain`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from gemmtune._wire import decode_spec, encode_problem
+from gemmtune._wire_results import decode_result
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.context import Context, Limits
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.families.kernel import Setting
+from gemmtune_kernels.tuning import Candidate, Fate
+from gemmtune_server.cli import options, output
+from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.shapes import OneProblem
+
+_MAX_HISTORY = 20
+_FATE_ORDER = (
+    Fate.FINALIST,
+    Fate.OUTRUN,
+    Fate.WRONG,
+    Fate.FAULTED,
+    Fate.TIMED_OUT,
+    Fate.FAILED,
+    Fate.PRUNED,
+    Fate.INFEASIBLE,
+)
+
+
+def explain(
+    one: OneProblem,
+    target: Target,
+    device: options.Device = None,
+    environment: options.Environment = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show each candidate for a problem: why it was dropped, or how it ran."""
+    problem = one.read()
+    device = target.device_or_replayed(device)
+    with target.connect(device=device, environment=environment) as client:
+        answer = client.best(problem)
+        request = pb.ListResultsRequest(
+            device=answer.device,
+            problem=encode_problem(problem),
+            environment=environment,
+            include_candidates=True,
+            page_size=_MAX_HISTORY,
+        )
+        history = list(client.service.call("ListResults", request).results)
+        request.best_only = True
+        bests = client.service.call("ListResults", request).results
+
+    result = next((best for best in bests if best.environment == answer.environment), None)
+    result = result or next(iter(bests), None)
+    if result:
+        candidates = sorted(decode_result(result).candidates, key=_rank)
+    else:
+        candidates = _planned(Context(parse_device(answer.device), problem))
+
+    if as_json:
+        for past in history:
+            past.ClearField("candidates")
+        output.print_json(
+            {
+                "problem": problem,
+                "device": answer.device,
+                "source": answer.source,
+                "spec": answer.spec.to_dict(),
+                "result": result and result.id,
+                "candidates": [asdict(c) | {"spec": c.spec.to_dict()} for c in candidates],
+                "history": history,
+            }
+        )
+    else:
+        output.say(f"{problem} on {answer.device}: {answer.spec} ({answer.source})")
+        output.say(_origin(result))
+        print()
+        _print_candidates(candidates)
+        if len(history) > 1:
+            _print_history(history)
+    output.warn_if_replayed([answer.device])
+
+
+def _planned(context: Context) -> list[Candidate]:
+    """What a search would start from."""
+    return [
+        *(
+            Candidate(estimate.spec, Fate.PRUNED, "not tuned", estimate.time_us)
+            for estimate in context.candidates(Limits())
+        ),
+        *(
+            Candidate(kernel.spec(Setting()), Fate.INFEASIBLE, reason)
+            for kernel, reason in context.filter().dropped.items()
+        ),
+    ]
+
+
+def _rank(candidate: Candidate) -> tuple[int, float]:
+    time_us = candidate.timing.median_us if candidate.timing else candidate.estimate_us
+    return _FATE_ORDER.index(candidate.fate), time_us or 0
+
+
+def _origin(result: pb.Result | None) -> str:
+    if not result:
+        return "It has not been tuned, so the times below are the cost model's."
+    words = (
+        f"Result {result.id} of {output.local_time(result.create_time)}, in {result.environment}"
+    )
+    doubts = filter(None, ("stale" if result.stale else "", result.conditions.disturbance))
+    return "; ".join((words, *doubts)) + "."
+
+
+def _print_candidates(candidates: Sequence[Candidate]) -> None:
+    rows = (
+        (
+            candidate.spec,
+            candidate.fate,
+            output.microseconds(timing.median_us) if (timing := candidate.timing) else "",
+            f"{timing.low_us:,.2f} to {timing.high_us:,.2f}" if timing else "",
+            output.microseconds(candidate.estimate_us),
+            candidate.reason,
+        )
+        for candidate in candidates
+    )
+    output.print_table(("spec", "fate", "µs", "95% interval", "estimate", "reason"), rows)
+
+
+def _print_history(results: Sequence[pb.Result]) -> None:
+    rows = (
+        (
+            result.id,
+            output.local_time(result.create_time),
+            result.environment,
+            decode_spec(result.spec),
+            output.microseconds(result.timing.median_us),
+            "best" if result.best else "",
+        )
+        for result in results
+    )
+    print()
+    output.print_table(("result", "time", "environment", "winner", "µs", ""), rows)

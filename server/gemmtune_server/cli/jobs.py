@@ -1,0 +1,107 @@
+"""`gemmtune jobs` and `gemmtune workers`."""
+
+import itertools
+from typing import Annotated
+
+import typer
+
+from gemmtune._wire import decode_problem
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_server.cli import options, output, progress
+from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.options import MAX_ID, BadOptions, Json, option
+
+JobId = Annotated[int, typer.Argument(metavar="JOB", min=1, max=MAX_ID)]
+
+
+def list_jobs(
+    context: typer.Context,
+    target: Target,
+    labels: options.Labels = None,
+    limit: Annotated[int, option("--limit", "How many to list.", min=1, max=MAX_ID)] = 20,
+    as_json: Json = False,
+) -> None:
+    """List jobs, newest first; or show, watch, cancel or retry one."""
+    if command := context.invoked_subcommand:
+        sources = map(context.get_parameter_source, context.params)
+        if any(source and source.name == "COMMANDLINE" for source in sources):
+            raise BadOptions(f"options go after the job: gemmtune jobs {command} JOB --option")
+        return
+    request = pb.ListJobsRequest(labels=options.parse_labels(labels), page_size=min(limit, 1000))
+    with target.connect() as client:
+        pages = client.service.pages("ListJobs", request)
+        jobs = list(itertools.islice((job for page in pages for job in page.jobs), limit))
+    if as_json:
+        output.print_json(jobs)
+    elif jobs:
+        headings = ("job", "state", "done", "of", "failed", "submitted", "devices", "labels")
+        output.print_table(headings, map(_job_row, jobs))
+    else:
+        output.warn("No jobs. `gemmtune tune` submits one.")
+
+
+def show(job_id: JobId, target: Target, as_json: Json = False) -> None:
+    """Show each of a job's problems, with its winner or its reason."""
+    with target.connect() as client:
+        job = client.job(job_id)
+        progress.report(job.status(), list(job.tasks()), as_json)
+
+
+def watch(job_id: JobId, target: Target, as_json: Json = False) -> None:
+    """Follow a job to its end."""
+    with target.session(workers=False) as session:
+        job = session.client.job(job_id)
+        status = progress.follow(session, job.status())
+        progress.report(status, list(job.tasks()), as_json)
+    progress.exit_unless_succeeded(status)
+
+
+def cancel(job_id: JobId, target: Target, as_json: Json = False) -> None:
+    """Stop a job's tasks, but for those that another job also wants."""
+    with target.connect() as client:
+        progress.announce(client.job(job_id).cancel(), as_json)
+
+
+def retry(job_id: JobId, target: Target, as_json: Json = False) -> None:
+    """Queue a job's failed and cancelled tasks again."""
+    with target.connect() as client:
+        progress.announce(client.job(job_id).retry(), as_json)
+
+
+def list_workers(target: Target, as_json: Json = False) -> None:
+    """List workers, with their environments and last heartbeats."""
+    with target.connect() as client:
+        pages = client.service.pages("ListWorkers", pb.ListWorkersRequest())
+        workers = [worker for page in pages for worker in page.workers]
+    if as_json:
+        output.print_json(workers)
+    elif workers:
+        headings = ("worker", "state", "device", "environment", "heartbeat", "note")
+        output.print_table(headings, map(_worker_row, workers))
+    else:
+        output.warn("No workers. `gemmtune serve` and `gemmtune worker` start them.")
+
+
+def _job_row(job: pb.Job) -> tuple[object, ...]:
+    state = output.enum_word(job, "state")
+    return (
+        job.id,
+        f"{state}, no worker for {', '.join(job.waiting_for)}" if job.waiting_for else state,
+        progress.done(job),
+        job.progress.total,
+        job.progress.failed,
+        output.local_time(job.create_time),
+        ", ".join(job.devices),
+        " ".join(f"{name}={value}" for name, value in sorted(job.labels.items())),
+    )
+
+
+def _worker_row(worker: pb.Worker) -> tuple[object, ...]:
+    return (
+        worker.id,
+        output.enum_word(worker, "state"),
+        worker.device,
+        worker.environment,
+        output.local_time(worker.heartbeat_time),
+        decode_problem(worker.problem) if worker.HasField("problem") else worker.reason,
+    )

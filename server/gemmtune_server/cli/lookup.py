@@ -1,0 +1,53 @@
+"""`gemmtune best`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from gemmtune_kernels.context import Limits
+from gemmtune_server.cli import options, output
+from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.options import comma_separated, option
+from gemmtune_server.cli.shapes import OneProblem
+
+
+def best(
+    one: OneProblem,
+    target: Target,
+    device: options.Device = None,
+    environment: options.Environment = None,
+    families: options.Families = None,
+    workspace_bytes: Annotated[
+        int, option("--workspace-bytes", "The most that a kernel may need.", min=0, max=1 << 62)
+    ] = Limits().workspace_bytes,
+    as_json: options.Json = False,
+) -> None:
+    """Look up the kernel for one problem. It never waits for tuning."""
+    problem = one.read()
+    with target.connect(
+        device=target.device_or_replayed(device),
+        environment=environment,
+        families=comma_separated(families),
+        workspace_bytes=workspace_bytes,
+    ) as client:
+        answer = client.best(problem)
+
+    if as_json:
+        runners_up = [{"spec": spec.to_dict(), "time_us": us} for spec, us in answer.runners_up]
+        specs = {"spec": answer.spec.to_dict(), "runners_up": runners_up}
+        output.print_json({"problem": problem, **asdict(answer), **specs})
+    else:
+        lines = {
+            "problem": str(problem),
+            "device": answer.device,
+            "spec": str(answer.spec),
+            "source": f"{answer.source}{', stale' if answer.stale else ''}",
+        }
+        if answer.time_us:
+            lines["time"] = f"{output.microseconds(answer.time_us)} µs"
+            lines["measured"] = f"at m = {answer.measured_m} on {answer.measured_on}"
+        if answer.baseline_us:
+            ratio = output.speed_up(answer.time_us, answer.baseline_us)
+            lines["cuBLAS"] = f"{output.microseconds(answer.baseline_us)} µs; speed-up {ratio}"
+        for name, text in lines.items():
+            output.say(f"{name:10}{text}")
+    output.warn_if_replayed([answer.device])

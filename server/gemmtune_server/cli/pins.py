@@ -1,0 +1,108 @@
+"""`gemmtune pin`, `unpin` and `pins`."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+from gemmtune._wire import decode_spec, encode_problem
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.cli import output
+from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.options import MAX_ID, BadOptions, Device, Json, option
+from gemmtune_server.cli.shapes import OneProblem
+
+Reason = Annotated[str | None, option("--reason", "Kept in the pin's history.", metavar="TEXT")]
+
+
+def pin(
+    one: OneProblem,
+    target: Target,
+    device: Device = None,
+    result_id: Annotated[
+        int | None,
+        option("--result", "The winner of this result of `explain`.", min=1, max=MAX_ID),
+    ] = None,
+    spec: Annotated[
+        str | None, option("--spec", "A finalist, as `explain` prints it.", metavar="SPEC")
+    ] = None,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Hold a problem to one kernel: its present winner, unless another is named."""
+    if result_id and spec:
+        raise BadOptions("give either --result or --spec, not both")
+    request = pb.PinKernelRequest(
+        problem=encode_problem(one.read()),
+        device=target.device_or_replayed(device),
+        result_id=result_id,
+        reason=reason,
+    )
+    with target.connect() as client:
+        if spec:
+            listing = pb.ListResultsRequest(problem=request.problem, device=request.device)
+            pages = client.service.pages("ListResults", listing)
+            request.spec.CopyFrom(_finalist(spec, [r for page in pages for r in page.results]))
+        _print_pin(client.service.call("PinKernel", request).pin, as_json)
+
+
+def unpin(
+    one: OneProblem,
+    target: Target,
+    device: Device = None,
+    reason: Reason = None,
+    as_json: Json = False,
+) -> None:
+    """Let tuning decide a problem's kernel again."""
+    request = pb.UnpinKernelRequest(
+        problem=encode_problem(one.read()), device=target.device_or_replayed(device), reason=reason
+    )
+    with target.connect() as client:
+        _print_pin(client.service.call("UnpinKernel", request).pin, as_json)
+
+
+def list_pins(
+    target: Target,
+    device: Device = None,
+    history: Annotated[bool, option("--history", "Also those replaced or lifted.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the pins in force, newest first."""
+    request = pb.ListPinsRequest(device=target.device_or_replayed(device), include_history=history)
+    with target.connect() as client:
+        pins = [pin for page in client.service.pages("ListPins", request) for pin in page.pins]
+    if as_json:
+        output.print_json(pins)
+    elif pins:
+        _print_table(pins)
+    else:
+        output.warn("No pins.")
+
+
+def _finalist(text: str, results: Sequence[pb.Result]) -> pb.LaunchSpec:
+    for result in results:
+        for spec in (result.spec, *(runner_up.spec for runner_up in result.runners_up)):
+            if str(decode_spec(spec)).split() == text.split():
+                return spec
+    raise BadOptions(f"{text[:80]!r} is none of the finalists that `gemmtune explain` lists")
+
+
+def _print_pin(pin: pb.Pin, as_json: bool) -> None:
+    if as_json:
+        output.print_json(pin)
+    else:
+        _print_table([pin])
+
+
+def _print_table(pins: Sequence[pb.Pin]) -> None:
+    rows = (
+        (
+            pin.revision,
+            output.local_time(pin.create_time),
+            Problem.from_key(pin.key, pin.m),
+            pin.device,
+            decode_spec(pin.spec) if pin.HasField("spec") else "unpinned",
+            pin.reason,
+        )
+        for pin in pins
+    )
+    output.print_table(("revision", "time", "problem", "device", "spec", "reason"), rows)

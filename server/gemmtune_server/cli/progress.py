@@ -1,0 +1,120 @@
+"""Follow a job to its end, and report on its tasks."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+
+import typer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from gemmtune._wire import decode_problem, decode_spec
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.context import Context
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.cli import output
+from gemmtune_server.cli.connection import Session
+
+TIMING_HEADINGS = ("spec", "µs", "cuBLAS µs", "speed-up", "roofline")
+
+_POLL_INTERVAL_S = 0.1
+_COUNTS = ("tuned", "skipped", "failed", "cancelled", "running", "queued")
+
+
+def follow(session: Session, job: pb.Job) -> pb.Job:
+    """Draws a progress bar until the job ends, and returns it as it ended."""
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    label, eta = TextColumn(f"job {job.id}"), TextColumn("{task.description}")
+    announced: set[str] = set()
+    try:
+        with Progress(label, *columns, eta, console=output.console(stderr=True)) as bar:
+            row = bar.add_task("", total=job.progress.total)
+            for status in _statuses(session, job):
+                for device in set(status.waiting_for) - announced:
+                    output.warn(f"No worker serves {device}. The job waits for one.")
+                    announced.add(device)
+                left = f"{timedelta(seconds=round(status.eta_s))} left" if status.eta_s else ""
+                bar.update(row, completed=done(status), description=left)
+    except KeyboardInterrupt:
+        if session.check_workers:  # They are leaving, and the job would hold up the next one.
+            session.client.job(job.id).cancel()
+            output.warn(f"Job {job.id} is cancelled. What it has tuned is stored.")
+        else:
+            output.warn(f"Job {job.id} goes on: `gemmtune jobs watch {job.id}` follows it again.")
+        raise
+    return status
+
+
+def _statuses(session: Session, job: pb.Job) -> Iterator[pb.Job]:
+    handle = session.client.job(job.id)
+    if not session.check_workers:
+        yield from handle.progress()
+        return
+    yield job
+    while job.state in (pb.JOB_STATE_QUEUED, pb.JOB_STATE_RUNNING):
+        session.check_workers()
+        time.sleep(_POLL_INTERVAL_S)
+        yield (job := handle.status())
+
+
+def done(job: pb.Job) -> int:
+    return job.progress.total - job.progress.queued - job.progress.running
+
+
+def summary(job: pb.Job) -> str:
+    counts = ((getattr(job.progress, name), name) for name in _COUNTS)
+    words = ", ".join(f"{count:,} {name}" for count, name in counts if count) or "nothing to tune"
+    state = output.enum_word(job, "state")
+    return f"Job {job.id} {state}: {words.replace('skipped', 'needed no tuning')}."
+
+
+def announce(job: pb.Job, as_json: bool) -> None:
+    if as_json:
+        output.print_json(job)
+    else:
+        output.say(summary(job))
+
+
+def report(
+    job: pb.Job,
+    tasks: Sequence[pb.Task],
+    as_json: bool,
+    layers: Mapping[Problem, Mapping[str, None]] | None = None,
+) -> None:
+    if as_json:
+        output.print_json(output.message_fields(job) | {"tasks": tasks})
+    elif tasks:
+        rows = (_row(task, layers or {}, len(job.devices) > 1) for task in tasks)
+        output.print_table(("layer", "problem", "device", *TIMING_HEADINGS, "note"), rows)
+    output.warn(summary(job))
+    output.warn_if_replayed(job.devices)
+
+
+def exit_unless_succeeded(job: pb.Job) -> None:
+    if job.state != pb.JOB_STATE_SUCCEEDED:
+        raise typer.Exit(1)
+
+
+def timing_cells(
+    problem: Problem, device: str, time_us: float | None, baseline_us: float | None
+) -> tuple[str, ...]:
+    """The cells under `TIMING_HEADINGS`, after the spec."""
+    roofline_us = Context(parse_device(device), problem).roofline_us()
+    return (
+        output.microseconds(time_us),
+        output.microseconds(baseline_us),
+        output.speed_up(time_us, baseline_us),
+        f"{roofline_us / time_us:.0%}" if time_us else output.MISSING,
+    )
+
+
+def _row(
+    task: pb.Task, layers: Mapping[Problem, Mapping[str, None]], with_device: bool
+) -> tuple[object, ...]:
+    problem, result = decode_problem(task.problem), task.result
+    place = (", ".join(layers.get(problem, ())), problem, task.device if with_device else "")
+    if not task.HasField("result"):
+        note = ": ".join(filter(None, (output.enum_word(task, "state"), task.reason)))
+        return (*place, *[""] * len(TIMING_HEADINGS), note)
+    times = timing_cells(problem, task.device, result.timing.median_us, result.baseline.median_us)
+    return (*place, decode_spec(result.spec), *times, result.conditions.disturbance)

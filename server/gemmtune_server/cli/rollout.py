@@ -1,0 +1,104 @@
+"""`gemmtune diff` and `gemmtune restore`: judge an upgrade, and take it back."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from gemmtune._index import Revision
+from gemmtune._wire import decode_problem, decode_revision, decode_spec, encode_revision
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_server.cli import output
+from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.options import BadOptions, Device, Json, option
+
+_REVISION = re.compile(r"(?:[\w-]*:)?\d{1,18}")
+_Difference = pb.DiffBestsResponse.Difference
+
+
+def diff(
+    before: Annotated[str, typer.Argument(metavar="BEFORE", help="An environment or revision.")],
+    target: Target,
+    after: Annotated[
+        str, typer.Argument(metavar="[AFTER]", help="Likewise; by default what is served now.")
+    ] = "",
+    device: Device = None,
+    threshold: Annotated[
+        float, option("--threshold", "Ignore slow-downs up to this.", metavar="PERCENT", min=0)
+    ] = 2.0,
+    everything: Annotated[bool, option("--all", "List every difference.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List what got slower between two environments or revisions, worst first."""
+    request = pb.DiffBestsRequest(
+        device=target.device_or_replayed(device), before=_side(before), after=_side(after)
+    )
+    with target.connect() as client:
+        pages = list(client.service.pages("DiffBests", request))
+    differences = [difference for page in pages for difference in page.differences]
+    slower = [item for item in differences if (_change(item) or 0) > threshold / 100]
+    shown = differences if everything else slower
+
+    if as_json:
+        output.print_json(shown)
+    elif shown:
+        headings = ("problem", "before", "µs", "after", "µs", "change")
+        output.print_table(headings, map(_row, shown))
+    output.warn(
+        f"{output.plural(len(differences), 'difference')} on {pages[0].device}; "
+        f"{len(slower):,} slower by more than {threshold:g}%."
+    )
+    output.warn_if_replayed([pages[0].device])
+
+
+def restore(
+    revision: Annotated[str, typer.Argument(metavar="REVISION", help="NUMBER or EPOCH:NUMBER.")],
+    target: Target,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Make the bests what they were at an earlier revision. It can itself be undone."""
+    if not _REVISION.fullmatch(revision):
+        raise BadOptions(f"a revision is NUMBER or EPOCH:NUMBER, not {revision[:40]!r}")
+    request = pb.RestoreBestsRequest(
+        revision=_side(revision).revision, device=target.device_or_replayed(device)
+    )
+    with target.connect() as client:
+        restored = client.service.call("RestoreBests", request)
+    if as_json:
+        output.print_json(restored)
+    else:
+        output.say(
+            f"Changed {output.plural(restored.changed_bests, 'best')}. "
+            f"To undo: gemmtune restore {decode_revision(restored.previous_revision)}"
+        )
+
+
+def revision(target: Target, as_json: Json = False) -> None:
+    """Print the present revision, to freeze clients at or to restore later."""
+    with target.connect() as client:
+        present = client.service.call("ListResults", pb.ListResultsRequest(page_size=1)).revision
+    if as_json:
+        output.print_json(present)
+    else:
+        output.say(str(decode_revision(present)))
+
+
+def _side(text: str) -> pb.DiffBestsRequest.Side:
+    if _REVISION.fullmatch(text):
+        return pb.DiffBestsRequest.Side(revision=encode_revision(Revision.parse(text)))
+    return pb.DiffBestsRequest.Side(environment=text)
+
+
+def _change(difference: _Difference) -> float | None:
+    before_us, after_us = difference.before.time_us, difference.after.time_us
+    return after_us / before_us - 1 if before_us and after_us else None
+
+
+def _row(difference: _Difference) -> list[object]:
+    row: list[object] = [decode_problem(difference.problem)]
+    for side in (difference.before, difference.after):
+        spec = decode_spec(side.spec) if side.HasField("spec") else output.MISSING
+        row += [spec, output.microseconds(side.time_us)]
+    change = _change(difference)
+    return [*row, output.MISSING if change is None else f"{change:+.1%}"]

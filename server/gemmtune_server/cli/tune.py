@@ -1,0 +1,84 @@
+"""`gemmtune tune`."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from gemmtune._wire import encode_enum, encode_problem
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.tuning import Effort
+from gemmtune_server.cli import options, progress
+from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.options import BadOptions, comma_separated, option
+from gemmtune_server.cli.shapes import Workloads
+from gemmtune_server.workloads import Workload
+
+_MAX_PRIORITY = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    devices: Annotated[
+        list[str] | None, option("--device", "Each card or class to tune for.", metavar="DEVICE")
+    ] = None
+    effort: Annotated[Effort, option("--effort", "How hard to search.")] = Effort.DEFAULT
+    budget_s: Annotated[
+        float | None, option("--budget", "Time to search each problem.", metavar="SECONDS")
+    ] = None
+    families: options.Families = None
+    force: Annotated[bool, option("--force", "Tune even what has a fresh result.")] = False
+    stale: Annotated[bool, option("--stale", "Also tune whatever has a stale result.")] = False
+    environment: options.Environment = None
+    priority: Annotated[
+        int, option("--priority", "Higher runs sooner.", min=-_MAX_PRIORITY, max=_MAX_PRIORITY)
+    ] = 0
+    labels: options.Labels = None
+    idempotency_key: Annotated[
+        str | None,
+        option("--idempotency-key", "A repeated key gets the job it first made.", metavar="KEY"),
+    ] = None
+
+    def request(self, problems: list[Problem]) -> pb.SubmitJobRequest:
+        devices = comma_separated(self.devices)
+        for device in devices:
+            parse_device(device)  # Refuse a misspelling before any worker is started.
+        return pb.SubmitJobRequest(
+            problems=map(encode_problem, problems),
+            devices=devices,
+            effort=encode_enum(self.effort),
+            budget_s=self.budget_s,
+            families=comma_separated(self.families),
+            force=self.force,
+            stale=self.stale,
+            environment=self.environment,
+            priority=self.priority,
+            labels=options.parse_labels(self.labels),
+            idempotency_key=self.idempotency_key,
+        )
+
+
+def tune(
+    workloads: Workloads,
+    job_options: JobOptions,
+    target: Target,
+    workers: options.Workers = True,
+    wait: Annotated[bool, option("--wait/--no-wait", "Follow the job to its end.")] = True,
+    as_json: options.Json = False,
+) -> None:
+    """Tune a workload, on --server's fleet or else on this machine."""
+    workload = Workload() if job_options.stale and not workloads.workloads else workloads.read()
+    request = job_options.request(workload.problems)
+    if not wait and workers and not target.remote:
+        raise BadOptions("--no-wait needs workers that outlive it: give --server or --no-workers")
+
+    with target.session(workers=workers) as session:
+        if not request.devices and (device := target.device_or_replayed(None)):
+            request.devices.append(device)
+        job = session.client.service.call("SubmitJob", request).job
+        if not wait:
+            progress.announce(job, as_json)
+            return
+        job = progress.follow(session, job)
+        progress.report(job, list(session.client.job(job.id).tasks()), as_json, workload.layers)
+    progress.exit_unless_succeeded(job)
