@@ -18,6 +18,10 @@ So a fault or a hang between the two calls is that candidate's, and no other's.
 """
 
 
+def unwatched(spec: LaunchSpec | None) -> None:
+    """The `Watch` of a caller that has no use for one."""
+
+
 class Rejected(GemmtuneError):
     """A candidate is out, and the race goes on without it."""
 
@@ -39,8 +43,13 @@ class Track(Protocol):
         Raises `Rejected`.
         """
 
-    def race(self, specs: Sequence[LaunchSpec], criterion: StoppingCriterion) -> list[Timing]:
-        """Time candidates that have run alone, in interleaved rounds."""
+    def race(
+        self, specs: Sequence[LaunchSpec], criterion: StoppingCriterion
+    ) -> dict[LaunchSpec, Timing]:
+        """Time candidates that have run alone, in interleaved rounds.
+
+        One that cannot be captured in a graph gets no timing.
+        """
 
     def conditions(self) -> Conditions:
         """The state of the GPU during the last race."""

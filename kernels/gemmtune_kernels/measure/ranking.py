@@ -1,0 +1,52 @@
+"""Who goes on after a heat, and who wins a final. It only consumes timings."""
+
+from collections.abc import Mapping
+
+from gemmtune_kernels.families import cublaslt
+from gemmtune_kernels.spec import LaunchSpec
+from gemmtune_kernels.tuning import Timing
+
+_SMALLEST_NOISE = 0.002
+"""Two runs differ by this much even where the samples within each agree."""
+_WIDEST_TIE = 0.005
+_WIDEST_INCUMBENT_TIE = 0.015
+"""However noisy a final is, nothing wins that is slower than the fastest by more than these."""
+
+
+def is_library(spec: LaunchSpec) -> bool:
+    return spec.family == cublaslt.FAMILY
+
+
+def fastest_first(timings: Mapping[LaunchSpec, Timing]) -> list[LaunchSpec]:
+    return sorted(timings, key=lambda spec: (timings[spec].median_us, spec))
+
+
+def front_runners(
+    timings: Mapping[LaunchSpec, Timing], most: int, margin: float
+) -> list[LaunchSpec]:
+    """Those that may be within `margin` of the fastest, and the best own and cuBLASLt kernels."""
+    ranked = fastest_first(timings)
+    if not ranked:
+        return []
+    limit_us = timings[ranked[0]].median_us * (1 + margin)
+    close = [spec for spec in ranked if timings[spec].low_us <= limit_us][:most]
+    best_of_kind = {is_library(spec): spec for spec in reversed(ranked)}.values()
+    return [spec for spec in ranked if spec in close or spec in best_of_kind]
+
+
+def winner(timings: Mapping[LaunchSpec, Timing], incumbent: LaunchSpec | None) -> LaunchSpec:
+    """Of those that tie with the fastest: the incumbent, or else the first in a fixed order.
+
+    Own kernels come first in it, since they outlive an upgrade of cuBLAS and can overlap.
+    """
+    fastest = timings[fastest_first(timings)[0]]
+
+    def ties(spec: LaunchSpec, widest: float) -> bool:
+        lag = timings[spec].median_us / fastest.median_us - 1
+        overlaps = timings[spec].low_us <= fastest.high_us
+        return lag <= _SMALLEST_NOISE or (overlaps and lag <= widest)
+
+    if incumbent and incumbent in timings and ties(incumbent, _WIDEST_INCUMBENT_TIE):
+        return incumbent
+    tied = (spec for spec in timings if ties(spec, _WIDEST_TIE))
+    return min(tied, key=lambda spec: (is_library(spec), spec))
