@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -25,10 +26,12 @@ from gemmtune_server.api.routing import SERVICE, route
 from gemmtune_server.api.security import Security
 from gemmtune_server.api.usage import UsageCounter
 from gemmtune_server.jobs.demand import Demand
-from gemmtune_server.jobs.gpus import GpuSlot
 from gemmtune_server.jobs.service import JobService
-from gemmtune_server.jobs.supervisor import Supervisor
 from gemmtune_server.store.database import Database
+
+if TYPE_CHECKING:
+    from gemmtune_server.jobs.gpus import GpuSlot
+    from gemmtune_server.jobs.supervisor import Supervisor
 
 _GRACE_S = 2.0
 _OPTIONS = {
@@ -54,7 +57,7 @@ class Settings:
 class RunningServer:
     address: str
     database: Database
-    supervisor: Supervisor | None
+    supervisor: "Supervisor | None"
 
     def check(self) -> None:
         """Raises WorkerFailed once every worker of this server has given up."""
@@ -73,7 +76,7 @@ class RunningServer:
 
 
 @contextmanager
-def running(settings: Settings, gpus: Sequence[GpuSlot] = ()) -> Iterator[RunningServer]:
+def running(settings: Settings, gpus: Sequence["GpuSlot"] = ()) -> Iterator[RunningServer]:
     """Serve from a thread, with a worker process for each GPU.
 
     The block begins once the workers have registered and the port is served.
@@ -84,7 +87,11 @@ def running(settings: Settings, gpus: Sequence[GpuSlot] = ()) -> Iterator[Runnin
     credentials = settings.security.server_credentials()
     with ExitStack() as stack:
         database = stack.enter_context(Database.open(settings.database_url))
-        supervisor = stack.enter_context(Supervisor(database.url, gpus)) if gpus else None
+        supervisor = None
+        if gpus:  # A server without workers loads none of the code that measures.
+            from gemmtune_server.jobs.supervisor import Supervisor
+
+            supervisor = stack.enter_context(Supervisor(database.url, gpus))
         cache = KernelCache(database)
         if supervisor:
             supervisor.wait_ready()

@@ -5,6 +5,7 @@ from gemmtune import _wire as wire
 from gemmtune._answer import Source
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.device import parse_device
+from gemmtune_server.jobs import roster
 from gemmtune_server.store.database import Database
 from gemmtune_server.store.schema import usage
 from tests.server.api.calls import look_up, refused
@@ -70,7 +71,7 @@ def test_bad_requests_name_their_cause(connect):
         ({"device": "tpu"}, "unknown device 'tpu'"),
         ({"device": "sm_75"}, "too old"),
         ({"constraints": {"max_workspace_bytes": -1}}, "max_workspace_bytes"),
-        ({"constraints": {"families": ["portible"]}}, "portible"),
+        ({"constraints": {"families": ["portible"]}}, "the families are"),
     ]:
         request = {"problem": {"m": 1, "n": 8, "k": 8}, "device": "h100", **fields}
         with refused("INVALID_ARGUMENT", cause):
@@ -106,7 +107,8 @@ def test_lookups_and_reported_calls_are_counted(database, connect):
 
 @pytest.mark.parametrize("tune_misses", [True, False])
 def test_misses_are_tuned_unless_switched_off(database, connect, tune_misses):
-    start_worker(database, OLD)
+    with database.write() as connection:
+        roster.register(connection, roster.Identity("gpu", H100, OLD), lost_after_s=600)
     record(database)
     stub = connect(tune_misses=tune_misses)
     for m in (0, 16, 100):

@@ -28,7 +28,7 @@ def test_the_documented_grpcurl_call_works(database, serve, pytestconfig):
     command = re.search(r"```sh\n(grpcurl .*?)```", manual, re.DOTALL)[1].replace("\\\n", "")
     arguments = shlex.split(command.replace("localhost:50051", serve().address))
     answer = json.loads(subprocess.run(arguments, check=True, capture_output=True).stdout)["answer"]
-    assert (answer["source"], answer["timeUs"]) == ("SOURCE_MEASURED", 10)
+    assert (answer["source"], answer["spec"]["family"]) == ("SOURCE_MEASURED", "portable")
 
 
 @pytest.mark.parametrize("service", ["", "gemmtune.v1.TunerService"])
