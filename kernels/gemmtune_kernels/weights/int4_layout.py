@@ -5,11 +5,11 @@ Axes before the last two count experts.
 """
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from gemmtune_kernels.plan import ceil_div, round_up
+from gemmtune_kernels.weights.matrices import array_module, zero_padded
 
 LAYOUT_VERSION = 1
 BLOB_ROWS = 64
@@ -21,11 +21,6 @@ _ROW_DIGITS = {"warp": 4, "row_half": 2, "g": 8}
 _K_DIGITS = {"half": 2, "step": 4, "k_half": 2, "q": 4, "pair": 2}
 _CODE_ORDER = ("half", "warp", "g", "q", "step", "pair", "k_half", "row_half")
 _PARAMETER_ORDER = ("group", "warp", "g", "row_half")
-
-
-def array_module(array: Any) -> Any:
-    """NumPy or CuPy, whichever made the array."""
-    return sys.modules[type(array).__module__.partition(".")[0]]
 
 
 def packed_bytes(n: int, k: int, group_size: int) -> int:
@@ -52,9 +47,11 @@ def pack(codes: Any, scales: Any, zeros: Any, group_size: int) -> Any:
         columns = k_blocks * groups["group"]
         if group_size == k:
             values = xp.repeat(values, columns, axis=-1)
-        return _to_blobs(_padded(values, rows, columns), groups, _PARAMETER_ORDER).view(xp.uint8)
+        return _to_blobs(zero_padded(values, rows, columns), groups, _PARAMETER_ORDER).view(
+            xp.uint8
+        )
 
-    nibbles = _to_blobs(_padded(codes, rows, k_blocks * BLOB_DEPTH), _K_DIGITS, _CODE_ORDER)
+    nibbles = _to_blobs(zero_padded(codes, rows, k_blocks * BLOB_DEPTH), _K_DIGITS, _CODE_ORDER)
     parts = (
         nibbles[:, 0::2] | nibbles[:, 1::2] << 4,
         parameter_bytes(scales.view(xp.uint16)),
@@ -83,14 +80,6 @@ def unpack(packed: Any, n: int, k: int, group_size: int) -> tuple[Any, Any, Any]
 
 def _groups_per_blob(group_size: int) -> int:
     return BLOB_DEPTH // group_size if group_size in (32, 64) else 1
-
-
-def _padded(matrix: Any, rows: int, columns: int) -> Any:
-    if matrix.shape[-2:] == (rows, columns):
-        return matrix
-    padded = array_module(matrix).zeros((*matrix.shape[:-2], rows, columns), matrix.dtype)
-    padded[..., : matrix.shape[-2], : matrix.shape[-1]] = matrix
-    return padded
 
 
 def _reordered(array: Any, sizes: dict[str, int], order: Sequence[str]) -> Any:

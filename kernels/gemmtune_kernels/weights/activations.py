@@ -1,0 +1,146 @@
+"""FP8 activations, and the launch that makes them from 16-bit ones."""
+
+import struct
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from gemmtune_kernels.arguments import MatrixParam, ScaleParam
+from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element
+from gemmtune_kernels.errors import InvalidProblem
+from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Scaling, alignment_class
+from gemmtune_kernels.plan import KernelSource, ceil_div, round_up
+from gemmtune_kernels.problem import FP8_BLOCK
+from gemmtune_kernels.runtime import devices
+from gemmtune_kernels.runtime.arrays import ArrayView, framework_of
+from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
+from gemmtune_kernels.weights.fp8 import parse_scaling, require_e4m3
+from gemmtune_kernels.weights.quantised import packed_address
+from gemmtune_kernels.weights.workbench import type_name
+
+K_MULTIPLE = 16
+"""What a thread converts at a time. TMA asks the same of the rows of FP8 operands."""
+
+_ARGUMENTS = struct.Struct("<QqQQQ4i")
+_SYMBOLS = {
+    Scaling.BLOCK: ("quantise_blocks",),
+    Scaling.CHANNEL: ("quantise_rows",),
+    Scaling.TENSOR: ("find_maxima", "quantise_rows"),
+}
+_BLOCK_THREADS = 256
+_MAX_ROW_THREADS = 1024
+_MAX_MAXIMA = 1024
+_SHARED_BYTES = 4 * 32
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Activations:
+    """Tokens [m, k] in e4m3. Layers that share an input can share these."""
+
+    data: Any = field(repr=False)
+    """e4m3, or its bits as uint8."""
+    scales: Any = field(repr=False)
+    """fp32: [1] for the tensor, [m] for tokens, or for blocks [⌈k / 128⌉, m padded to 4]."""
+    scaling: Scaling
+
+    def __post_init__(self) -> None:
+        vars(self)["scaling"] = parse_scaling(self.scaling)
+        require_e4m3("FP8 activations", self.data)
+        if len(self.data.shape) != 2:
+            raise InvalidProblem(f"FP8 activations must be [m, k], not {list(self.data.shape)}")
+        expected = _scales_shape(self.scaling, self.m, self.k)
+        if tuple(self.scales.shape) != expected or type_name(self.scales) != "float32":
+            raise InvalidProblem(
+                f"{self.scaling} scales of {self.m}×{self.k} activations must be float32 "
+                f"{list(expected)}, not {type_name(self.scales)} {list(self.scales.shape)}"
+            )
+
+    @property
+    def m(self) -> int:
+        return int(self.data.shape[0])
+
+    @property
+    def k(self) -> int:
+        return int(self.data.shape[1])
+
+    def matrix_param(self) -> MatrixParam:
+        return MatrixParam(packed_address("FP8 activations", self.data), self.k)
+
+    def scale_param(self) -> ScaleParam:
+        return ScaleParam(
+            packed_address("the activations' scales", self.scales),
+            row_stride=int(self.scaling is not Scaling.TENSOR),
+            k_stride=self.scales.shape[1] if self.scaling is Scaling.BLOCK else 0,
+        )
+
+
+def quantise_activations(x: Any, scaling: str, *, pdl: bool = False) -> Fp8Activations:
+    """Quantise bf16 or fp16 tokens [m, k], on the caller's current stream.
+
+    It takes one launch, or two where several tokens share one scale.
+    """
+    framework, scaling = framework_of(x), parse_scaling(scaling)
+    view = framework.view(x)
+    _require_quantisable(view)
+    ordinal, element, (m, k) = view.ordinal, Element(view.dtype), view.shape
+    alignment = alignment_class(view.address, 2 * view.strides[0])
+    if view.strides[1] != 1 or alignment < MAX_ALIGNMENT_BYTES:
+        aligned = framework.empty((m, k), element, ordinal)
+        aligned[...] = x
+        view = framework.view(aligned)
+
+    data = framework.empty((m, k), "uint8", ordinal)
+    scales = framework.empty(_scales_shape(scaling, m, k), Element.FP32, ordinal)
+    maxima_count = min(m, _MAX_MAXIMA) if scaling is Scaling.TENSOR and m > 1 else 0
+    maxima = framework.empty((maxima_count,), Element.FP32, ordinal) if maxima_count else None
+    addresses = (0 if a is None else framework.view(a).address for a in (data, scales, maxima))
+    arguments = _ARGUMENTS.pack(
+        view.address, view.strides[0], *addresses, maxima_count, m, k, scales.shape[-1]
+    )
+
+    if scaling is Scaling.BLOCK:
+        threads = _BLOCK_THREADS
+        grids = [ceil_div(m * round_up(k, FP8_BLOCK) // K_MULTIPLE, threads)]
+    else:
+        threads = min(round_up(k // K_MULTIPLE, 32), _MAX_ROW_THREADS)
+        grids = [maxima_count, m] if scaling is Scaling.TENSOR else [m]
+    stream = framework.stream(ordinal)
+    for kernel, blocks in zip(_kernels(element, scaling), grids, strict=True):
+        kernel.launch(
+            ordinal, stream, blocks, threads, arguments, shared_bytes=_SHARED_BYTES, pdl=pdl
+        )
+    return Fp8Activations(data, scales, scaling)
+
+
+@cache
+def kernel_sources(element: Element, scaling: Scaling) -> tuple[KernelSource, ...]:
+    """All that `quantise_activations` may launch."""
+    return tuple(kernel.source for kernel in _kernels(element, scaling))
+
+
+@cache
+def _kernels(element: Element, scaling: Scaling) -> tuple[AuxiliaryKernel, ...]:
+    defines = (("ELEMENT", list(Element).index(element)),)
+    return tuple(
+        AuxiliaryKernel(KernelSource("ops/quantise.cu", symbol, defines), f"{_ARGUMENTS.size}s")
+        for symbol in _SYMBOLS[scaling]
+    )
+
+
+def _scales_shape(scaling: Scaling, m: int, k: int) -> tuple[int, ...]:
+    if scaling is Scaling.BLOCK:
+        return (ceil_div(k, FP8_BLOCK), round_up(m, 4))
+    return (m if scaling is Scaling.CHANNEL else 1,)
+
+
+def _require_quantisable(x: ArrayView) -> None:
+    if x.dtype not in HALF_ELEMENTS or len(x.shape) != 2:
+        raise InvalidProblem(f"tokens must be bf16 or fp16 [m, k], not {x.dtype} {list(x.shape)}")
+    instead = "multiply the FP8 weights by 16-bit activations instead"
+    if not x.shape[1] or x.shape[1] % K_MULTIPLE:
+        raise InvalidProblem(
+            f"FP8 activations need k to be a multiple of {K_MULTIPLE}, not {x.shape[1]}: {instead}"
+        )
+    device = devices.gpu_info(x.ordinal).device_class
+    if not device.has_fp8:
+        raise InvalidProblem(f"sm_{device.arch} has no FP8 units: {instead}")
