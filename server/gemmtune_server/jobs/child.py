@@ -139,10 +139,10 @@ def _serve(worker: Connection, open_gpu: Callable[[], Gpu], suspect: bool) -> No
     foreseen: set[TuneRequest] = set()
     while True:
         request, upcoming = worker.recv()
-        if fresh := [later for later in upcoming if later not in foreseen]:
+        if upcoming:
             with suppress(GemmtuneError):  # Another task's trouble is not this one's.
-                # Compiles start in the order given, so a surprise must come first.
-                anticipate(gpu, fresh if foreseen else [request, *fresh])
+                # Compiles start in the order given, so this task's must come first.
+                anticipate(gpu, (each for each in (request, *upcoming) if each not in foreseen))
         foreseen = set(upcoming)
         try:
             worker.send(tune(gpu, request, worker.send))

@@ -44,6 +44,7 @@ class Worker:
         """The task in hand, and the event that abandons it."""
         self._progressed = Event()
         self._state = WorkerState.IDLE
+        self._state_changed = Event()
         self._leave_by: float | None = None
         self._failure: WorkerFailed | None = None
 
@@ -57,16 +58,23 @@ class Worker:
         supervisor.send(None)
         self._queue.launch()
         _log.info("worker %s serves %s", self._identity.id, self._identity.device)
-        chores = [Thread(target=chore, daemon=True) for chore in (self._feed, self._keep_beating)]
-        for chore in chores:
-            chore.start()
+        feeder = Thread(target=self._feed, daemon=True)
+        heart = Thread(target=self._keep_beating, daemon=True)
+        feeder.start()
+        heart.start()
 
         while self._leave_by is None or (self._busy and time.monotonic() < self._leave_by):
             if supervisor.poll(_SLOWEST_POLL_S):
                 self._drain(supervisor.recv())
-            if not all(chore.is_alive() for chore in chores):
+            if not (feeder.is_alive() and heart.is_alive()):
                 raise RuntimeError("a thread of the worker has died")
-        self._leave()
+
+        # Give back the task in hand and say goodbye, unless the database is away.
+        if running := self._running:
+            running[1].set()
+        self._gpu_in_use.acquire(timeout=_FAREWELL_LIMIT_S)
+        self._become(WorkerState.UNHEALTHY if self._failure else WorkerState.STOPPED)
+        heart.join(_FAREWELL_LIMIT_S)
         if self._failure:
             raise self._failure
 
@@ -108,19 +116,17 @@ class Worker:
 
     def _keep_beating(self) -> None:
         while True:
-            self._heartbeat.beat(state=self._state, child_restarts=self._child.restarts)
-            time.sleep(self._settings.heartbeat_s)
+            self._state_changed.clear()
+            state, reason = self._state, str(self._failure or "")
+            self._heartbeat.beat(state=state, reason=reason, child_restarts=self._child.restarts)
+            if state in (WorkerState.STOPPED, WorkerState.UNHEALTHY):
+                return
+            self._state_changed.wait(self._settings.heartbeat_s)
 
     def _drain(self, limit_s: float) -> None:
-        self._state = WorkerState.DRAINING
         self._leave_by = time.monotonic() + limit_s
+        self._become(WorkerState.DRAINING)
 
-    def _leave(self) -> None:
-        """Give back the task in hand, and say so, unless the database is away."""
-        if running := self._running:
-            running[1].set()
-        self._gpu_in_use.acquire(timeout=_FAREWELL_LIMIT_S)
-        self._state = WorkerState.UNHEALTHY if self._failure else WorkerState.STOPPED
-        self._heartbeat.beat(
-            state=self._state, reason=str(self._failure or ""), child_restarts=self._child.restarts
-        )
+    def _become(self, state: WorkerState) -> None:
+        self._state = state
+        self._state_changed.set()

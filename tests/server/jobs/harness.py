@@ -1,0 +1,111 @@
+"""What the tests of jobs have in common."""
+
+import itertools
+import time
+from pathlib import Path
+
+import pytest
+
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.tuning import Conditions, Effort, Timing, TuneResult
+from gemmtune_server.jobs import claims, roster
+from gemmtune_server.jobs.request import JobRequest
+from gemmtune_server.jobs.settings import WorkerSettings
+from gemmtune_server.jobs.tables import tasks
+from gemmtune_server.jobs.transactions import exclusive
+from gemmtune_server.store import results
+from tests.server.jobs.scripted import environment
+
+DEVICE = parse_device("replay-a100")
+HASTY = WorkerSettings(heartbeat_s=0.2, lost_after_s=3, trial_limit_s=2, busy_backoff_s=0.01)
+_widths = itertools.count(1)
+on_sqlite = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+on_postgres = pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
+
+
+def layer(*ms):
+    """Problems that no other test tunes."""
+    n = 64 * next(_widths)
+    return [Problem(m, n, 256) for m in ms]
+
+
+def submit(jobs, problems=(), **options):
+    options = {"devices": [DEVICE], "effort": Effort.QUICK} | options
+    return jobs.submit(JobRequest(problems=problems, **options))
+
+
+def eventually(condition, limit_s=120):
+    deadline = time.monotonic() + limit_s
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.03)
+    return outcome
+
+
+def finish(jobs, job):
+    eventually(lambda: jobs.get(job.id).finished)
+    return jobs.get(job.id)
+
+
+def states(jobs, job):
+    return [task.state for task in jobs.tasks(job.id)]
+
+
+def stored(jobs, problem):
+    with jobs.database.read() as connection:
+        return results.find_results(connection, problem=problem, include_candidates=True)
+
+
+def has_exited(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except OSError:
+        return True
+
+
+class HandWorker:
+    """A worker's part in the database, played one move at a time and without DBOS."""
+
+    def __init__(self, jobs, name="hand", release="old", device=DEVICE, lost_after_s=3600):
+        self.database = jobs.database
+        self.identity = roster.Identity(name, device, environment(release))
+        with exclusive(self.database) as connection:
+            roster.register(connection, self.identity, lost_after_s)
+
+    def queued(self):
+        with self.database.read() as connection:
+            waiting = claims.next_in_turn(connection, self.identity, 1000)
+        return [claims.request_of(task).problem for task in waiting]
+
+    def take(self):
+        with exclusive(self.database) as connection:
+            (task,) = claims.next_in_turn(connection, self.identity, 1)
+            claim = claims.Claim(task.id, f"workflow-{task.id}", self.identity)
+            this_task = tasks.update().where(tasks.c.id == task.id)
+            connection.execute(this_task.values(workflow_id=claim.workflow_id))
+            claims.start(connection, claim)
+        return claim, claims.request_of(task).problem
+
+    def tune(self, taken=None):
+        claim, problem = taken or self.take()
+        result = TuneResult(
+            problem=problem,
+            spec=DEFAULT_SPEC,
+            timing=Timing(10, 10, 10, 10),
+            baseline=None,
+            error=0.1,
+            runners_up=(),
+            candidates=(),
+            fingerprint=self.identity.environment.name,
+            conditions=Conditions(),
+            elapsed_s=0.5,
+        )
+        with exclusive(self.database) as connection:
+            claims.finish(connection, claim, result, narrowed=False)
+
+    def fail(self, reason="no luck"):
+        claim, _ = self.take()
+        with exclusive(self.database) as connection:
+            claims.fail(connection, claim, reason)

@@ -1,0 +1,56 @@
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.jobs.demand import Demand
+from tests.server.jobs.harness import DEVICE, HandWorker, layer, submit
+
+
+def test_misses_are_bucketed_and_tuned_last_with_the_most_wanted_first(jobs):
+    worker = HandWorker(jobs)
+    (m17, m20, m24), (rare,), asked_for = layer(17, 20, 24), layer(1), layer(1)
+    Demand(jobs).want(DEVICE, {rare: 5, m17: 3, m20: 3, Problem(0, 64, 64): 99})
+    submit(jobs, asked_for, priority=-5)
+    assert worker.queued() == [*asked_for, m24, rare]
+
+
+def test_the_same_miss_at_two_servers_makes_one_job(jobs):
+    worker = HandWorker(jobs)
+    misses = dict.fromkeys(layer(8), 1)
+    for server in (Demand(jobs), Demand(jobs)):
+        server.want(DEVICE, misses)
+    worker.tune()
+    Demand(jobs).want(DEVICE, misses)
+    assert [job.labels for job in jobs.recent()] == [{"origin": "demand"}]
+
+
+def test_the_backlog_is_bounded_and_the_rest_waits_for_room(jobs):
+    worker = HandWorker(jobs)
+    demand = Demand(jobs, max_queued=2)
+    problems = layer(1, 2, 4, 8)
+    demand.want(DEVICE, dict(zip(problems, (4, 3, 1, 2), strict=True)))
+    assert worker.queued() == problems[:2]
+    worker.tune()
+    demand.want(DEVICE, {})
+    assert worker.queued() == [problems[1], problems[3]]
+
+
+def test_nothing_is_queued_when_switched_off_without_a_worker_or_after_a_failure(jobs):
+    misses = dict.fromkeys(layer(8), 1)
+    Demand(jobs).want(DEVICE, misses)
+    worker = HandWorker(jobs)
+    Demand(jobs, max_queued=0).want(DEVICE, misses)
+    assert jobs.recent() == []
+
+    Demand(jobs).want(DEVICE, misses)
+    worker.fail()
+    Demand(jobs).want(DEVICE, misses)
+    assert worker.queued() == []
+
+
+def test_a_stale_result_in_use_goes_to_the_new_environment(jobs):
+    old = HandWorker(jobs)
+    used, _ = problems = layer(8, 16)
+    submit(jobs, problems)
+    old.tune()
+    old.tune()
+    canary = HandWorker(jobs, "canary", release="new")
+    Demand(jobs).want(DEVICE, {used: 1})
+    assert (old.queued(), canary.queued()) == ([], [used])

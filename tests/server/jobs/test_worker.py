@@ -1,0 +1,129 @@
+"""One real worker, with DBOS and a child process, on a scripted GPU."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+from gemmtune._wire_results import decode_result
+from gemmtune_server.jobs.runner import MAX_BUSY_TRIES
+from gemmtune_server.jobs.service import JobService
+from gemmtune_server.jobs.supervisor import Supervisor
+from gemmtune_server.store.database import Database
+from tests.server.jobs.harness import HASTY, eventually, finish, layer, states, stored, submit
+from tests.server.jobs.scripted import Script
+
+
+@pytest.fixture(scope="module", params=["sqlite", "postgres"])
+def served(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("worker")
+    url = folder / "gemmtune.db"
+    if request.param == "postgres":
+        url = request.getfixturevalue("postgres").create_database()
+    script = Script(folder)
+    with Database.open(url) as database, Supervisor(database.url, [script.gpu()], HASTY) as workers:
+        workers.wait_ready()
+        yield JobService(database), script
+
+
+def test_one_child_tunes_task_after_task_and_hears_what_comes_next(served):
+    jobs, script = served
+    problems = layer(1, 2, 3, 4)
+    job = finish(jobs, submit(jobs, problems))
+    assert job.state == "succeeded"
+    winners = [[result.id for result in stored(jobs, problem)] for problem in problems]
+    assert winners == [[task.result_id] for task in jobs.tasks(job.id)]
+    assert len({script.events("try", problem)[0]["child"] for problem in problems}) == 1
+    hinted, first_done = script.events("compile", problems[3]), script.events("done", problems[0])
+    assert hinted[0]["time"] < first_done[0]["time"]
+
+
+@pytest.mark.parametrize(
+    ("action", "fate", "reason"),
+    [
+        ("fault", "faulted", "illegal memory access"),
+        ("die", "faulted", "process died"),
+        ("overrun", "timed_out", "overran its time limit"),
+    ],
+)
+def test_a_bad_candidate_costs_one_restart_and_is_recorded(served, action, fate, reason):
+    jobs, script = served
+    problem, following = layer(1, 2)
+    script.order(problem, action, None)
+    assert finish(jobs, submit(jobs, [problem, following])).state == "succeeded"
+
+    result = decode_result(stored(jobs, problem)[0])
+    (casualty,) = (candidate for candidate in result.candidates if candidate.fate == fate)
+    assert str(casualty.spec) == script.events("culprit")[-1]["subject"] != str(result.spec)
+    assert reason in casualty.reason
+    first, second, third = script.events("try", problem) + script.events("try", following)
+    assert first["child"] != second["child"] == third["child"]
+    assert first["worker"] == third["worker"]
+    assert script.events("self_test")[-1]["child"] == second["child"]
+
+
+def test_each_problem_ends_with_a_winner_or_a_reason(served):
+    jobs, script = served
+    large, buggy, flaky, crowded, briefly_crowded = problems = layer(1, 2, 3, 4, 5)
+    script.order(large, "too_large")
+    script.order(buggy, "bug")
+    script.order(flaky, "fault_in_race")
+    script.order(crowded, "busy")
+    script.order(briefly_crowded, "busy", "busy", "busy", None)
+    job = finish(jobs, submit(jobs, problems))
+
+    assert [task.reason for task in jobs.tasks(job.id)] == [
+        "needs 900 GiB",
+        "ZeroDivisionError: oops",
+        "gave up after 3 crashes; the last: an illegal instruction",
+        f"the GPU was busy in each of {MAX_BUSY_TRIES} tries: another process loads the GPU",
+        "",
+    ]
+    assert states(jobs, job) == [*["failed"] * 4, "tuned"]
+    assert len({event["child"] for event in script.events("try", crowded)}) == 1
+
+
+def test_cancel_stops_the_running_task_and_priority_picks_the_next(served):
+    jobs, script = served
+    (endless,), routine, urgent = layer(1), layer(1, 2, 3), layer(1, 2, 3)
+    script.order(endless, "hold")
+    doomed = submit(jobs, [endless])
+    eventually(lambda: script.events("try", endless))
+    last = submit(jobs, routine)
+    time.sleep(0.3)  # Usually enough for DBOS to be given some of them.
+    submit(jobs, urgent, priority=1)
+    jobs.cancel(doomed.id)
+
+    finish(jobs, last)
+    order = [event["subject"] for event in script.events("try")[-6:]]
+    assert max(map(order.index, map(str, urgent))) < order.index(str(routine[1]))
+    assert (states(jobs, doomed), stored(jobs, endless)) == (["cancelled"], [])
+
+
+class Canary:
+    """Leaves a file behind if it is ever unpickled."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_a_pickle_in_the_database_is_not_loaded(served, tmp_path):
+    from dbos import DBOSClient
+
+    jobs, _ = served
+    (worker,) = jobs.workers()
+    client = DBOSClient(system_database_url=jobs.database.url, application_name="gemmtune")
+    queue = f"{worker.device_class} {worker.environment}"
+    options = {"workflow_name": "tune", "queue_name": queue, "app_version": "1"}
+    workflow = client.enqueue(options, Canary(tmp_path / "unpickled")).workflow_id
+    eventually(
+        lambda: client.list_workflows(
+            workflow_ids=[workflow], status="ERROR", load_input=False, load_output=False
+        )
+    )
+    client.destroy()
+    assert finish(jobs, submit(jobs, layer(1))).state == "succeeded"
+    assert not (tmp_path / "unpickled").exists()
