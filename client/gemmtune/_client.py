@@ -1,0 +1,181 @@
+"""The client: a session with the service, and the launching of what it answers."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from gemmtune import _experts
+from gemmtune._answer import Answer
+from gemmtune._dispatch import Array
+from gemmtune._route import Patience
+from gemmtune._session import Session, checked_problems
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.runtime import devices
+
+
+class Client(Session):
+    """Tunes GEMMs, looks up their kernels and launches them. Threads may share it.
+
+    Making one does no I/O, and launching never waits for the network.
+
+    Args:
+        server: `HOST:PORT`, or None for a client that only estimates.
+        device: A card (`h100`), an architecture or a class. The default is this process's current
+            GPU; without one, or given `""`, the only class that the service knows.
+        families: The kernel families that may be launched, and may win in `tune`; all if empty.
+        workspace_bytes: The most scratch memory that a kernel may ask for.
+        environment: Prefer results from this worker environment to those from the newest.
+        token: A bearer token.
+        tls: Given, the connection is encrypted.
+        timeout_s: For each call to the service.
+        cache_dir: Where the table is kept for when the service is away; False for nowhere.
+        report_usage: Whether the service hears of hits and misses, and so tunes the misses.
+    """
+
+    def linear(
+        self,
+        x: Any,
+        w: Any,
+        bias: Array | None = None,
+        *,
+        out: Array | None = None,
+        epilogue: str | None = None,
+        alpha: float = 1.0,
+        beta: float = 0.0,
+        c: Array | None = None,
+        channel_scale: Array | None = None,
+        out_dtype: object = None,
+        batch_invariant: bool = False,
+        allow_tf32: bool = False,
+        pdl: bool = False,
+    ) -> Array:
+        """epilogue((alpha · x @ w.T + beta · c) · channel_scale + bias), on the current stream.
+
+        Args:
+            x: [..., k], a CuPy array or a PyTorch tensor; or `Fp8Activations`.
+            w: [n, k], an array, an `Int4Weight` or an `Fp8Weight`.
+            bias, channel_scale: [n].
+            out: Where to write. It may be `c`, and must not overlap the other arguments.
+            epilogue: `gelu`, or `gated_silu`, which halves n and needs `interleave_gate_up`.
+            out_dtype: That of `out`, or else of `x`, by default; or fp32.
+            batch_invariant: Give each row the same bits, whatever else is in the batch.
+            allow_tf32: Let fp32 operands be rounded to tf32.
+            pdl: Start before the previous kernel ends. No earlier kernel may be writing `w`.
+        """
+        extras = (bias, channel_scale, c if beta else None, out, None, None)
+        options = (epilogue, out_dtype, batch_invariant, allow_tf32)
+        return self._dispatcher.multiply(x, w, extras, options, alpha, beta, pdl)
+
+    def grouped_linear(
+        self,
+        x: Any,
+        w: Any,
+        offsets: Array,
+        *,
+        indices: Array | None = None,
+        bias: Array | None = None,
+        out: Array | None = None,
+        epilogue: str | None = None,
+        alpha: float = 1.0,
+        channel_scale: Array | None = None,
+        out_dtype: object = None,
+        batch_invariant: bool = False,
+        pdl: bool = False,
+        check: bool = False,
+    ) -> Array:
+        """`linear` for every expert in one launch. Rows from `offsets[-1]` on are not written.
+
+        Args:
+            x: [rows, k].
+            w: [experts, n, k], an array or a quantised weight; or a `WeightTable`.
+            offsets: int32 [experts + 1]. Expert e has output rows offsets[e] to offsets[e + 1].
+            indices: int32. Output row r reads x[indices[r]], rather than x[r].
+            bias, channel_scale: [experts, n].
+            check: Synchronise and name a bad offset or index. Otherwise they are trusted.
+        """
+        if check:
+            _experts.check_routing(x, w, offsets, indices)
+        extras = (bias, channel_scale, None, out, offsets, indices)
+        options = (epilogue, out_dtype, batch_invariant, False)
+        return self._dispatcher.multiply(x, w, extras, options, alpha, 0.0, pdl)
+
+    def expert_feed_forward(
+        self,
+        x: Array,
+        gate_up: Any,
+        down: Any,
+        topk_ids: Array,
+        topk_weights: Array,
+        *,
+        expert_map: Array | None = None,
+        gate_up_bias: Array | None = None,
+        down_bias: Array | None = None,
+        out: Array | None = None,
+        batch_invariant: bool = False,
+        pdl: bool = False,
+        check: bool = False,
+    ) -> Array:
+        """Each token's weighted sum of down(silu(gate(x)) · up(x)) over its chosen experts.
+
+        The host never reads the routing, so a captured graph stays right when it changes.
+
+        Args:
+            x: [tokens, k].
+            gate_up: [experts, 2·inner, k], from `interleave_gate_up`, as for `grouped_linear`.
+            down: [experts, n, inner].
+            topk_ids, topk_weights: [tokens, top_k].
+            expert_map: int32. Each id's place in the weights, or -1 for an expert that lives
+                elsewhere, which adds zero.
+            check: Synchronise and name a bad id. Otherwise they are trusted.
+        """
+        return _experts.feed_forward(
+            self._dispatcher,
+            x,
+            gate_up,
+            down,
+            topk_ids,
+            topk_weights,
+            expert_map=expert_map,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            out=out,
+            batch_invariant=batch_invariant,
+            pdl=pdl,
+            check=check,
+        )
+
+    def warmup(
+        self,
+        problems: Iterable[Problem] | None = None,
+        *,
+        tune: bool = False,
+        timeout_s: float | None = None,
+    ) -> None:
+        """Fetch the table, then compile and load each problem's best kernel on the current GPU.
+
+        Args:
+            problems: By default, all that this client has launched so far.
+            tune: First tune those without a fresh result, and wait up to `timeout_s` for that.
+        """
+        router = self._dispatcher.router
+        if problems is None:
+            places = [(route.problem, route.ordinal) for route in router.routes()]
+        else:
+            wanted = [problem for problem in checked_problems(problems) if not problem.empty]
+            places = [(problem, devices.current_ordinal()) for problem in wanted]
+        if tune and places:
+            self.tune({problem for problem, _ in places}).wait(timeout_s)
+        self.sync()
+        router.warm([router.route(*place) for place in places])
+
+    def launched(self, problem: Problem) -> Answer:
+        """What a call would launch now on the current GPU.
+
+        It differs from `lookup` while that kernel compiles, or if this process cannot use it.
+        """
+        route = self._dispatcher.router.route(problem, devices.current_ordinal())
+        route.choose(Patience.LOAD)
+        return route.answer
+
+    def recapture_would_pay(self) -> bool:
+        """Whether a better kernel is ready for any problem that was captured in a CUDA graph."""
+        return self._dispatcher.router.recapture_would_pay()

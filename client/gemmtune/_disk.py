@@ -1,0 +1,70 @@
+"""Files that several processes write at once: the table's cache, and atomic replacement."""
+
+import hashlib
+import logging
+import os
+import uuid
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from gemmtune._table import Table
+from gemmtune.v1 import tuner_pb2 as pb
+
+_log = logging.getLogger("gemmtune")
+
+_MAGIC = b"gemmtune table 1\n"
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader finds the old file or the new one, whenever the writer dies."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class TableCache:
+    """The last table that one service sent for one device. Losing it loses nothing."""
+
+    def __init__(self, table: Table, folder: Path, address: str, device: str) -> None:
+        name = hashlib.sha256(f"{address} {device}".encode()).hexdigest()[:32]
+        self._path = folder / "tables" / name
+        self._table = table
+        self._saved = table.revision
+        self._writable = True
+
+    def load(self) -> None:
+        try:
+            data = self._path.read_bytes().removeprefix(_MAGIC)
+            checksum, body = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+            if checksum != hashlib.sha256(body).digest():
+                raise ValueError("it is damaged, or from another release")
+            self._table.apply([pb.WatchKernelsResponse.FromString(body)])
+            self._saved = self._table.revision
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError, DecodeError) as error:
+            _log.warning("ignoring the cached table %s: %s", self._path, error)
+
+    def save(self) -> None:
+        """Write the table if it has changed."""
+        revision = self._table.revision
+        if revision == self._saved:
+            return
+        # Messages that are laid end to end parse as their union.
+        body = b"".join(part.SerializeToString() for part in self._table.dump())
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path, _MAGIC + hashlib.sha256(body).digest() + body)
+        except OSError as error:
+            if self._writable:
+                _log.warning("cannot cache the table in %s: %s", self._path.parent, error.strerror)
+            self._writable = False
+        self._saved = revision

@@ -1,0 +1,33 @@
+"""The client's errors. Like the library's, they derive from `GemmtuneError`."""
+
+import grpc
+
+from gemmtune_kernels.errors import GemmtuneError
+
+
+class ServiceError(GemmtuneError):
+    """The service refused a call. `code` is the gRPC status."""
+
+    def __init__(self, message: str, code: grpc.StatusCode = grpc.StatusCode.UNKNOWN) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class InvalidRequest(ServiceError, ValueError):
+    """The request itself is at fault, so repeating it cannot help."""
+
+
+class ServiceUnavailable(ServiceError):
+    """The service could not be reached, or did not answer in time."""
+
+
+class InvalidOption(GemmtuneError, ValueError):
+    """A client's option holds a value that cannot be."""
+
+
+class SnapshotError(GemmtuneError, ValueError):
+    """A snapshot cannot be read or written. Nothing was changed."""
+
+
+class KernelNotReady(GemmtuneError):
+    """A CUDA graph is being captured, and no kernel for the problem has been compiled."""

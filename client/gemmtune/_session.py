@@ -1,0 +1,232 @@
+"""A client's state, and its methods that need no GPU: tuning, lookups, freezing, snapshots."""
+
+import asyncio
+import uuid
+import weakref
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal, Self
+
+from gemmtune._answer import Answer, Constraints
+from gemmtune._dispatch import Dispatcher
+from gemmtune._errors import InvalidOption
+from gemmtune._index import Revision
+from gemmtune._job import Job
+from gemmtune._local import Local
+from gemmtune._service import FilePath, Service, Tls
+from gemmtune._snapshot import Snapshot
+from gemmtune._usage import Stats
+from gemmtune._wire import (
+    MAX_PROBLEMS_PER_CALL,
+    decode_answer,
+    encode_constraints,
+    encode_enum,
+    encode_problem,
+)
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.context import Limits
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.errors import InfeasibleSpec, InvalidProblem
+from gemmtune_kernels.families import FAMILIES, cublaslt
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.runtime.cache import cache_folder
+from gemmtune_kernels.tuning import Effort
+
+_FAMILIES = (*(family.family for family in FAMILIES), cublaslt.FAMILY)
+_BULK_TIMEOUT_S = 120.0
+"""For calls whose work grows with the request."""
+
+
+class Session:
+    def __init__(
+        self,
+        server: str | None = "localhost:50051",
+        *,
+        device: str | None = None,
+        families: Iterable[str] = (),
+        workspace_bytes: int = Limits().workspace_bytes,
+        environment: str | None = None,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout_s: float = 5.0,
+        cache_dir: FilePath | Literal[False] | None = None,
+        report_usage: bool = True,
+    ) -> None:
+        families = _names(families)
+        if unknown := set(families) - set(_FAMILIES):
+            raise InvalidOption(f"unknown family {min(unknown)!r}: use {', '.join(_FAMILIES)}")
+        if workspace_bytes < 0 or not timeout_s > 0:
+            raise InvalidOption(
+                "workspace_bytes cannot be negative, and timeout_s must be positive"
+            )
+        if device:
+            parse_device(device)
+        limits = Limits(families=tuple(sorted(families)), workspace_bytes=workspace_bytes)
+        self._constraints = Constraints(limits, environment or "")
+        self._device = device
+        self._service = None if server is None else Service(server, token, tls, timeout_s)
+        folder = None if cache_dir is False else Path(cache_dir or cache_folder()).expanduser()
+        self._local = Local(self._service, device, self._constraints, folder, report_usage)
+        self._dispatcher = Dispatcher(self._local)
+        self._finalizer = weakref.finalize(self, self._local.close)
+
+    @classmethod
+    def from_snapshot(
+        cls,
+        path: FilePath,
+        *,
+        device: str | None = None,
+        families: Iterable[str] = (),
+        workspace_bytes: int = Limits().workspace_bytes,
+        environment: str | None = None,
+    ) -> Self:
+        """A frozen client that needs no service."""
+        client = cls(
+            None,
+            device=device,
+            families=families,
+            workspace_bytes=workspace_bytes,
+            environment=environment,
+        )
+        client._local.load(Path(path))
+        return client
+
+    @property
+    def service(self) -> Service:
+        """Every RPC by name, in `gemmtune.v1` messages: `call`, `pages` and `stream`."""
+        if self._service is None:
+            raise InvalidOption("this client has no service: make one with an address")
+        return self._service
+
+    def tune(
+        self,
+        problems: Iterable[Problem],
+        *,
+        devices: Iterable[str] = (),
+        effort: str = "default",
+        budget_s: float | None = None,
+        force: bool = False,
+        priority: int = 0,
+        labels: Mapping[str, str] | None = None,
+        idempotency_key: str = "",
+        environment: str | None = None,
+    ) -> Job:
+        """Queue problems for this client's device, or for `devices`, and return at once.
+
+        Those that have a fresh result are skipped, unless `force` is set.
+        """
+        if effort not in list(Effort):
+            raise InvalidOption(f"unknown effort {effort!r}: use one of {', '.join(Effort)}")
+        request = pb.SubmitJobRequest(
+            problems=map(encode_problem, checked_problems(problems)),
+            devices=_names(devices) or _names(self._local.device),
+            effort=encode_enum(Effort(effort)),
+            budget_s=budget_s,
+            force=force,
+            priority=priority,
+            labels=labels,
+            idempotency_key=idempotency_key or uuid.uuid4().hex,  # A fork repeats the call.
+            environment=environment,
+            families=self._constraints.limits.families,
+        )
+        timeout_s = max(self.service.timeout_s, _BULK_TIMEOUT_S * len(request.problems) / 1e5)
+        return self.job(self.service.call("SubmitJob", request, timeout_s=timeout_s).job.id)
+
+    def job(self, job_id: int) -> Job:
+        """Attach to a job that anyone has submitted."""
+        return Job(job_id, self.service, on_end=self._local.catch_up)
+
+    def best(self, problem: Problem) -> Answer:
+        """Ask the service. A client that is frozen, or has no service, asks its table."""
+        [problem] = checked_problems([problem])
+        if self._service is None or self._local.frozen:
+            return self.lookup(problem)
+        request = pb.GetBestKernelRequest(
+            problem=encode_problem(problem),
+            device=self._local.device,
+            constraints=encode_constraints(self._constraints),
+        )
+        return decode_answer(self._service.call("GetBestKernel", request).answer)
+
+    async def best_async(self, problem: Problem) -> Answer:
+        """`best`, without blocking the event loop."""
+        return await asyncio.to_thread(self.best, problem)
+
+    def best_many(self, problems: Iterable[Problem]) -> list[Answer]:
+        """`best` for each, in few calls."""
+        wanted = checked_problems(problems)
+        if self._service is None or self._local.frozen:
+            return list(map(self.lookup, wanted))
+        outcomes = []
+        for start in range(0, len(wanted), MAX_PROBLEMS_PER_CALL):
+            request = pb.BatchGetBestKernelsRequest(
+                problems=map(encode_problem, wanted[start : start + MAX_PROBLEMS_PER_CALL]),
+                device=self._local.device,
+                constraints=encode_constraints(self._constraints),
+            )
+            response = self._service.call("BatchGetBestKernels", request, timeout_s=_BULK_TIMEOUT_S)
+            outcomes += response.outcomes
+        for problem, outcome in zip(wanted, outcomes, strict=True):
+            if outcome.error:
+                raise InfeasibleSpec(f"{problem}: {outcome.error}")
+        return [decode_answer(outcome.answer) for outcome in outcomes]
+
+    def lookup(self, problem: Problem) -> Answer:
+        """Answer from the local table at once. A miss is reported in the background."""
+        return self._local.lookup(problem)
+
+    def sync(self) -> None:
+        """Bring the table up to date now, if the service answers within the client's timeout."""
+        self._local.sync()
+
+    def freeze(self, revision: str | int | None = None) -> str:
+        """Fix the table at `revision`, or at the present one, which is returned for other ranks."""
+        try:
+            wanted = None if revision is None else Revision.parse(str(revision))
+        except ValueError as error:
+            raise InvalidOption(str(error)) from None
+        frozen_at = self._local.freeze(wanted, _BULK_TIMEOUT_S)
+        self._dispatcher.router.reconsider()  # Stand-ins must give way.
+        return str(frozen_at or "")
+
+    def digest(self) -> str:
+        """Equal in all processes whose tables give the same answers."""
+        return self._local.table.digest()
+
+    def stats(self) -> Stats:
+        return self._local.usage.stats()
+
+    def export_snapshot(self, path: FilePath) -> int:
+        """Write the bests and pins of every device, or of the one named; count the bests."""
+        snapshot = Snapshot.download(self.service, self._device or "")
+        snapshot.write(Path(path))
+        return len(snapshot.results)
+
+    def import_snapshot(self, path: FilePath) -> pb.ImportResultsResponse:
+        """Add a snapshot to the service's database. Repeating it is harmless."""
+        response = Snapshot.read(Path(path)).upload(self.service)
+        self._local.catch_up()
+        return response
+
+    def close(self) -> None:
+        """Send the last counts and disconnect. The table, kernels and graphs go on working."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def checked_problems(problems: Iterable[Problem]) -> list[Problem]:
+    listed = [problems] if isinstance(problems, Problem | str) else list(problems)
+    for problem in listed:
+        if not isinstance(problem, Problem):
+            raise InvalidProblem(f"expected a gemmtune.Problem, not {str(problem)[:40]!r}")
+    return listed
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    """A lone name is one name, not its letters."""
+    return list(filter(None, [names] if isinstance(names, str) else names))
