@@ -140,10 +140,10 @@ class KernelIndex:
 
         The last is the estimate, which raises InfeasibleSpec if nothing can run the problem.
         """
-        context = Context(self.device, problem)
+        context, limits = Context(self.device, problem), constraints.limits
         for index, m, source in self._places(problem, others):
             pin = self.pin(problem.key, m) if index is self else None
-            if pin and (spec := _usable(pin, context, constraints)):
+            if pin and (spec := _usable(pin, context, limits)):
                 yield Answer(
                     spec=spec,
                     source=Source.PINNED if source is Source.MEASURED else source,
@@ -152,12 +152,8 @@ class KernelIndex:
                     measured_m=m,
                 )
             for best in index.bests(problem.key, m, constraints.environment):
-                ranking = tuple(
-                    TimedSpec(spec, time_us)
-                    for stored, time_us in zip(best.specs, best.times_us, strict=True)
-                    if (spec := _usable(stored, context, constraints))
-                )
-                for place, (spec, time_us) in enumerate(ranking):
+                exact = source is Source.MEASURED
+                for (spec, time_us), runners_up in _choices(best, context, limits, exact=exact):
                     yield Answer(
                         spec=spec,
                         source=source,
@@ -165,12 +161,12 @@ class KernelIndex:
                         stale=index.is_stale(best),
                         time_us=time_us,
                         baseline_us=best.baseline_us,
-                        runners_up=ranking[place + 1 :],
+                        runners_up=runners_up,
                         measured_on=index.device.name,
                         measured_m=m,
                         environment=best.environment,
                     )
-        estimate = _estimate(self.device, problem, constraints.limits)
+        estimate = _estimate(self.device, problem, limits)
         yield Answer(spec=estimate, source=Source.ESTIMATED, device=self.device.name)
 
     def _places(
@@ -207,12 +203,30 @@ class KernelIndex:
         return compute + _log_distance(mine.bandwidth_gbps, theirs.bandwidth_gbps), theirs.name
 
 
-def _usable(stored: LaunchSpec, context: Context, constraints: Constraints) -> LaunchSpec | None:
+def _choices(
+    best: Best, context: Context, limits: Limits, *, exact: bool
+) -> Iterator[tuple[TimedSpec, tuple[TimedSpec, ...]]]:
+    """Each usable kernel of a result, with those that rank behind it.
+
+    Adopting is most of a lookup's cost, so what was verified on this `exact` problem is adopted
+    only when its turn comes.
+    """
+    ranking = []
+    for stored, time_us in zip(best.specs, best.times_us, strict=True):
+        spec = stored if exact else _usable(stored, context, limits)
+        if spec and limits.allows(spec):
+            ranking.append(TimedSpec(spec, time_us))
+    for place, (listed, time_us) in enumerate(ranking, start=1):
+        if spec := _usable(listed, context, limits) if exact else listed:
+            yield TimedSpec(spec, time_us), tuple(ranking[place:])
+
+
+def _usable(stored: LaunchSpec, context: Context, limits: Limits) -> LaunchSpec | None:
     try:
         spec = context.adopt(stored)
     except InfeasibleSpec:
         return None
-    return spec if constraints.limits.allows(spec) else None
+    return spec if limits.allows(spec) else None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -69,7 +69,7 @@ def incumbent(
     return decode_spec(pb.Result.FromString(report).spec) if report else None
 
 
-def _select(device: DeviceClass, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
+def _select(device: DeviceClass, *columns: sa.ColumnElement[Any]) -> sa.Select[*tuple[Any, ...]]:
     return (
         sa.select(*columns)
         .select_from(bests.join(results))

@@ -46,7 +46,7 @@ def read_updates(
     From 0 that is what was in force at `at`; otherwise it is every change between, in order.
     """
 
-    def select(history: sa.Table, *columns: sa.ColumnElement[Any]) -> sa.Select[Any]:
+    def select(history: sa.Table, *columns: sa.ColumnElement[Any]) -> sa.Select[*tuple[Any, ...]]:
         subject = history.c.device_class, history.c.problem_key, history.c.m
         query = sa.select(*subject, history.c.revision, *columns)
         if device:

@@ -1,8 +1,9 @@
 """Results: appended, never changed."""
 
 import hashlib
+import json
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -44,23 +45,28 @@ def record_result(
     result_id: int = connection.execute(results.insert().returning(results.c.id), row).scalar_one()
     rival = _present_best(connection, row) if only_if_faster else None
     if rival is None or row["time_us"] < rival.time_us:
-        _make_best(connection, row, result_id)
+        revisions.append(connection, bests, [{**_subject(row), "result_id": result_id}])
     return result_id
 
 
-def import_results(connection: sa.Connection, rows: Iterable[dict[str, Any]]) -> int:
+def import_results(connection: sa.Connection, rows: Sequence[dict[str, Any]]) -> int:
     """Store the rows that are new, and count them. Each becomes a best unless that is newer."""
+    if not rows:
+        return 0
+    rows = sorted(rows, key=lambda row: row["created_at"])
     revisions.lock(connection)
-    insert = upsert(connection, results).on_conflict_do_nothing().returning(results.c.id)
-    added = 0
-    for row in rows:
-        if (result_id := connection.scalar(insert, row)) is None:
-            continue
-        added += 1
-        rival = _present_best(connection, row)
-        if rival is None or row["created_at"] > rival.created_at:
-            _make_best(connection, row, result_id)
-    return added
+    insert = upsert(connection, results).on_conflict_do_nothing()
+    added = connection.execute(insert.returning(results.c.digest, results.c.id), rows)
+    ids = {row.digest: row.id for row in added}
+    latest = {tuple(_subject(row).values()): row for row in rows if row["digest"] in ids}
+    changes = [
+        {**_subject(row), "result_id": ids[row["digest"]]}
+        for row in latest.values()
+        if (rival := _present_best(connection, row)) is None
+        or row["created_at"] >= rival.created_at
+    ]
+    revisions.append(connection, bests, changes)
+    return len(ids)
 
 
 def result_row(
@@ -72,9 +78,9 @@ def result_row(
     candidates = pb.Result(candidates=report.candidates)
     report.ClearField("candidates")
     problem = result.problem
-    identity = f"{device} {environment} {problem} {result.spec} {created_at_ns}"
+    identity = (device, environment, problem.key, problem.m, result.timing.median_us, created_at_ns)
     return {
-        "digest": hashlib.blake2b(identity.encode(), digest_size=16).digest(),
+        "digest": hashlib.blake2b(json.dumps(identity).encode(), digest_size=16).digest(),
         "device_class": device,
         "problem_key": problem.key,
         "m": problem.m,
@@ -134,10 +140,10 @@ def find_results(
     return found
 
 
-def _present_best(connection: sa.Connection, row: dict[str, Any]) -> sa.Row[Any] | None:
-    return connection.execute(_PRESENT_BEST, {name: row[name] for name in _SUBJECT}).first()
+def _present_best(connection: sa.Connection, row: dict[str, Any]) -> Any:
+    """The `time_us` and `created_at` of the best that the row would displace, or None."""
+    return connection.execute(_PRESENT_BEST, _subject(row)).first()
 
 
-def _make_best(connection: sa.Connection, row: dict[str, Any], result_id: int) -> None:
-    subject = {name: row[name] for name in _SUBJECT}
-    revisions.append(connection, bests, [{**subject, "result_id": result_id}])
+def _subject(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: row[name] for name in _SUBJECT}

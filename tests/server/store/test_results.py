@@ -93,10 +93,11 @@ def test_an_import_is_idempotent_and_keeps_a_newer_best(database):
     local = record(database)
     rows = [
         result_row(tune_result(problem), H100.name, OLD.name, "elsewhere", 10**18)
-        for problem in (PROBLEM, PROBLEM.with_m(1))
+        for problem in (PROBLEM, PROBLEM.with_m(1), PROBLEM.with_m(1))
     ]
-    for expected in (2, 0):
+    rows.append(result_row(tune_result(PROBLEM.with_m(1), time_us=5), H100.name, OLD.name, "", 0))
+    for expected in (3, 0):
         with database.write() as connection:
             assert import_results(connection, rows) == expected
     imported, kept = listed(database, best_only=True)
-    assert (imported.problem.m, kept.id) == (1, local)
+    assert (imported.problem.m, imported.timing.median_us, kept.id) == (1, 10, local)
