@@ -21,8 +21,8 @@ struct Int4Blob {
   static constexpr int kBytes = kZerosStart + kGroups * kRows;
 
   static DEVICE i64 matrix_bytes(int n, int k) { return offset(ceil_div(n, kRows), 0, k); }
-  static DEVICE i64 offset(int slab, int k_block, int k) {
-    return (i64(slab) * ceil_div(k, kDepth) + k_block) * kBytes;
+  static DEVICE i64 offset(u32 slab, u32 k_block, int k) {
+    return u64(slab) * u32(ceil_div(k, kDepth) * kBytes) + k_block * kBytes;
   }
 
   // Where a thread of the warpgroup finds its 16 bytes of codes, 4 of scales and 2 of zeros.

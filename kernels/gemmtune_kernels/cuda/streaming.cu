@@ -12,116 +12,128 @@
 
 constexpr int kTileM = TILE_M, kTileN = TILE_N, kWarps = WARPS;
 constexpr int kDepth = DEPTH;  // Steps that each warp keeps in flight.
-
 constexpr int kTokenOctets = kTileM / 8, kWeightOctets = kTileN / 8;
-constexpr int kPatches = kTokenOctets * kWeightOctets / 2;  // Of 16 weight rows by 8 tokens.
-constexpr int kChunkK = 8, kLoadK = 4 * kChunkK, kLoadsPerStep = 2;
-constexpr int kStepK = kLoadsPerStep * kLoadK;
 
 using Chunk = Vector<u32, 4>;
 using Quad = Vector<float, 4>;
 
-// Lane 4g + q reads row g of each octet of rows, at chunk q of each load.
+// A warp's step is one cache line of each row, and a round is one step of each warp.
+constexpr int kLoadBytes = 4 * sizeof(Chunk), kLoadsPerStep = 2;
+constexpr int kStepBytes = kLoadsPerStep * kLoadBytes, kStepK = kStepBytes / 2;
+constexpr int kRoundBytes = kWarps * kStepBytes;
+
+DEVICE u32 warp_index() { return threadIdx.x / kWarpThreads; }
+
+// Lane 4g + q reads row g of each octet, at chunk q of each load. Rows past the end repeat the last.
 template <int kOctets, bool kReadOnce>
-struct Rows {
+class Rows {
+ public:
   using Step = Chunk[kLoadsPerStep][kOctets];
-  const char* starts[kOctets];
-  bool present[kOctets];
 
   template <Element kElement>
   DEVICE Rows(const MatrixData<kElement>& matrix, int first_row, int end_row) {
+    const u32 offset = warp_index() * kStepBytes + threadIdx.x % 4 * sizeof(Chunk);
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
       const int row = first_row + 8 * i + threadIdx.x % kWarpThreads / 4;
-      present[i] = row < end_row;
-      starts[i] = matrix.row(min(row, end_row - 1));
+      next_[i] = matrix.row(min(row, end_row - 1)) + offset;
     }
   }
 
-  DEVICE void load(Step& step, int k, int k_end) const {
+  DEVICE void load(Step& step, int rounds_ahead) const {
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
 #pragma unroll
       for (int j = 0; j < kLoadsPerStep; ++j) {
-        const char* source = starts[i] + 2 * (k + j * kLoadK);
-        step[j][i] = {};
-        if (!present[i] || k + j * kLoadK >= k_end) continue;
+        const char* source = next_[i] + rounds_ahead * kRoundBytes + j * kLoadBytes;
         step[j][i] = kReadOnce ? ptx::load_streaming(source) : *reinterpret_cast<const Chunk*>(source);
       }
     }
   }
+
+  DEVICE void advance(int rounds) {
+#pragma unroll
+    for (int i = 0; i < kOctets; ++i) next_[i] += rounds * kRoundBytes;
+  }
+
+ private:
+  const char* next_[kOctets];
 };
 using Weights = Rows<kWeightOctets, true>;
 using Tokens = Rows<kTokenOctets, false>;
 
-DEVICE void multiply(Quad (&sums)[kPatches], const Weights::Step& w, const Tokens::Step& x) {
+DEVICE void multiply(Quad (&sums)[kWeightOctets], const Tokens::Step& x, const Weights::Step& w) {
 #pragma unroll
   for (int i = 0; i < 2 * kLoadsPerStep; ++i) {
     const int j = i / 2, word = i % 2 * 2;
+    const Chunk upper = x[j][0], lower = kTokenOctets > 1 ? x[j][kTokenOctets - 1] : Chunk{};
+    const u32 a[4] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const Chunk& upper = w[j][patch / kTokenOctets * 2];
-      const Chunk& lower = w[j][patch / kTokenOctets * 2 + 1];
-      const Chunk& tokens = x[j][patch % kTokenOctets];
-      const u32 a[4] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
-      ptx::mma<kTypeA>(sums[patch].values, a, tokens[word], tokens[word + 1]);
+    for (int octet = 0; octet < kWeightOctets; ++octet) {
+      ptx::mma<kTypeA>(sums[octet].values, a, w[j][octet][word], w[j][octet][word + 1]);
     }
   }
 }
 
-DEVICE Quad& partial_sums(int warp, int patch) {
-  const int index = (warp * kPatches + patch) * kWarpThreads + threadIdx.x % kWarpThreads;
+DEVICE Quad& partial_sums(int warp, int octet) {
+  const int index = (warp * kWeightOctets + octet) * kWarpThreads + threadIdx.x % kWarpThreads;
   return ptx::shared<Quad>(ptx::shared_base() + index * sizeof(Quad));
+}
+
+// Each of the first warps adds up and stores a few columns: a gate's need their up columns too.
+DEVICE void add_and_store(const GemmArgs& args, const Tile& tile) {
+  constexpr int kOctets = kGated ? 2 : 1;
+  const Epilogue epilogue(args, tile.group, min(tile.group_rows, tile.row + kTileM));
+  for (int first = warp_index() * kOctets; first < kWeightOctets; first += kWarps * kOctets) {
+    float total[4 * kOctets] = {};
+#pragma unroll
+    for (int i = 0; i < kWarps * kOctets; ++i) {
+      const Quad part = partial_sums(i / kOctets, first + i % kOctets);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) total[i % kOctets * 4 + j] += part[j];
+    }
+    Fragment<false, 8 * kOctets>(epilogue, total, tile.row, tile.column + 8 * first).store();
+  }
 }
 
 extern "C" __global__ void __launch_bounds__(kWarps* kWarpThreads, MIN_RESIDENT_BLOCKS)
     streaming(const __grid_constant__ GemmArgs args) {
   ptx::let_next_kernel_start();
-  const bool weights_are_settled = args.starts_early && !kGrouped;
-  if (!weights_are_settled) ptx::wait_for_previous_kernel();
+  if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
   Tile tile;
   if (!TileScheduler<kTileM, kTileN>(args).locate(blockIdx.x, tile)) return;
 
-  constexpr int kRoundK = kWarps * kStepK;
-  const int warp = threadIdx.x / kWarpThreads;
-  const int first_k = warp * kStepK + threadIdx.x % 4 * kChunkK;
-  const Weights weights(args.weights(tile.group), tile.column, args.n);
+  int rounds = ceil_div(args.k / kStepK - warp_index(), kWarps);
+  Weights weights(args.weights(tile.group), tile.column, args.n);
   Weights::Step w[kDepth];
 #pragma unroll
-  for (int i = 0; i < kDepth; ++i) weights.load(w[i], first_k + i * kRoundK, args.k);
+  for (int i = 0; i < kDepth; ++i) {
+    if (i < rounds) weights.load(w[i], i);
+  }
 
-  if (weights_are_settled) ptx::wait_for_previous_kernel();
-  const Tokens tokens(args.tokens(tile.group), tile.row, tile.group_rows);
+  ptx::wait_for_previous_kernel();
+  Tokens tokens(args.tokens(tile.group), tile.row, tile.group_rows);
   Tokens::Step x[kDepth];
 #pragma unroll
-  for (int i = 0; i < kDepth; ++i) tokens.load(x[i], first_k + i * kRoundK, args.k);
+  for (int i = 0; i < kDepth; ++i) {
+    if (i < rounds) tokens.load(x[i], i);
+  }
 
-  Quad sums[kPatches] = {};
+  Quad sums[kWeightOctets] = {};
 #pragma unroll 1
-  for (int round_k = 0; round_k < args.k; round_k += kDepth * kRoundK) {
+  for (; rounds > 0; rounds -= kDepth, weights.advance(kDepth), tokens.advance(kDepth)) {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      multiply(sums, w[i], x[i]);
-      const int next_k = round_k + first_k + (kDepth + i) * kRoundK;
-      weights.load(w[i], next_k, args.k);
-      tokens.load(x[i], next_k, args.k);
+      if (i < rounds) multiply(sums, x[i], w[i]);
+      if (kDepth + i < rounds) {
+        weights.load(w[i], kDepth + i);
+        tokens.load(x[i], kDepth + i);
+      }
     }
   }
 
 #pragma unroll
-  for (int patch = 0; patch < kPatches; ++patch) partial_sums(warp, patch) = sums[patch];
+  for (int i = 0; i < kWeightOctets; ++i) partial_sums(warp_index(), i) = sums[i];
   __syncthreads();
-  const Epilogue epilogue(args, tile.group, tile.group_rows);
-  for (int patch = warp; patch < kPatches; patch += kWarps) {
-    float total[4] = {};
-#pragma unroll
-    for (int other = 0; other < kWarps; ++other) {
-      const Quad part = partial_sums(other, patch);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) total[i] += part[i];
-    }
-    const int row = tile.row + patch % kTokenOctets * 8;
-    const int column = tile.column + patch / kTokenOctets * 16;
-    Fragment<true, 8>(epilogue, total, row, column).store();
-  }
+  add_and_store(args, tile);
 }

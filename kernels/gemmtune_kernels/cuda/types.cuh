@@ -36,8 +36,20 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
+template <bool kCondition, class Then, class Else>
+struct Choice {
+  using Type = Then;
+};
+template <class Then, class Else>
+struct Choice<false, Then, Else> {
+  using Type = Else;
+};
+template <bool kCondition, class Then, class Else>
+using Either = typename Choice<kCondition, Then, Else>::Type;
+
+// The dividend must exceed -divisor. Unsigned division takes fewer instructions.
 DEVICE constexpr int ceil_div(int dividend, int divisor) {
-  return (dividend + divisor - 1) / divisor;
+  return u32(dividend + divisor - 1) / u32(divisor);
 }
 DEVICE constexpr int round_up(int value, int multiple) {
   return ceil_div(value, multiple) * multiple;

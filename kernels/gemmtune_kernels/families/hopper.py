@@ -118,6 +118,8 @@ class HopperKernel(Kernel):
             wgmma_n=self.mma_n,
             cluster_m=along_m,
             cluster_n=along_n,
+            prefetch_line=128,
+            prefetch_bytes=0,
             **more_defines,
         )
 

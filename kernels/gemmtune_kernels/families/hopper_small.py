@@ -14,7 +14,7 @@ from gemmtune_kernels.families.hopper import (
     copies_tokens,
     copies_weights,
 )
-from gemmtune_kernels.families.kernel import Setting, packed_group_size
+from gemmtune_kernels.families.kernel import Setting, blocks_that_fit, packed_group_size
 from gemmtune_kernels.plan import Grid, LaunchPlan, ceil_div, round_up
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
@@ -22,7 +22,6 @@ from gemmtune_kernels.spec import LaunchSpec
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _PATCH_ELEMENTS = 16 * 8
 _DRIVER_BYTES_PER_BLOCK = 1024
-_REGISTERS_PER_SM = 65536
 _MOST_RESIDENT_BLOCKS = 4
 
 # Weight bits, token tiles, then each shape as (tile_n, tile_k, warpgroups, teams).
@@ -35,7 +34,8 @@ _SHAPES = (
     (8, (8, 16, 32), ((64, 128, 1, 1), (64, 256, 1, 1), (64, 256, 1, 2), (128, 128, 2, 1))),
     (8, (48, 64), ((64, 128, 1, 1), (64, 256, 1, 1), (128, 128, 2, 1), (256, 128, 4, 1))),
     (8, (128,), ((64, 128, 1, 1), (128, 128, 2, 1))),
-    (4, (8, 16, 32), ((64, 128, 1, 1), (64, 256, 1, 2), (64, 256, 1, 4), (128, 128, 2, 1))),
+    (4, (8, 16), ((64, 256, 1, 4),)),
+    (4, (8, 16, 32), ((64, 128, 1, 1), (64, 256, 1, 2), (128, 128, 2, 1))),
     (4, (8, 16, 32), ((128, 256, 2, 1), (128, 256, 2, 2), (256, 128, 4, 1))),
     (4, (48, 64), ((64, 128, 1, 1), (128, 128, 2, 1), (192, 128, 3, 1), (256, 128, 4, 1))),
     (4, (96, 128), ((128, 128, 2, 1), (192, 128, 3, 1), (256, 128, 4, 1))),
@@ -112,7 +112,8 @@ class HopperSmall(HopperKernel):
         return LaunchPlan(
             source=self.source(
                 problem,
-                inbox_reuses_ring=self._inbox_reuses_ring,
+                split_k=spec.split_k,
+                reserved_bytes=self._reserved(spec.split_k),
                 min_resident_blocks=self._most_resident_blocks(problem),
             ),
             grid=Grid(self.tile_m, column_blocks, problem.groups),
@@ -127,10 +128,6 @@ class HopperSmall(HopperKernel):
             stages=spec.stages,
         )
 
-    @property
-    def _inbox_reuses_ring(self) -> bool:
-        return self.tile_m > 32
-
     def _inbox_bytes(self, split_k: int) -> int:
         if split_k * self.teams == 1:
             return 0
@@ -138,7 +135,8 @@ class HopperSmall(HopperKernel):
         return patches * self.teams * _PATCH_ELEMENTS * 4
 
     def _reserved(self, split_k: int) -> int:
-        return 0 if self._inbox_reuses_ring else round_up(self._inbox_bytes(split_k), 1024)
+        """A small inbox gets bytes of its own, and a large one reuses the ring."""
+        return 0 if self.tile_m > 32 else round_up(self._inbox_bytes(split_k), 1024)
 
     def _shared_bytes(self, setting: Setting, problem: Problem) -> int:
         ring_bytes = self._reserved(setting.split_k) + setting.stages * self.stage_bytes(problem)
@@ -156,6 +154,4 @@ class HopperSmall(HopperKernel):
             8: sums + self.tile_m * 3 // 4 + 48,
             4: sums * (1 + self.scales_sums) + 56 + self.tile_k // 16,
         }[self.weight_bits]
-        # Each quarter of an SM has a quarter of the registers, and holds whole warps.
-        warps_per_quarter = _REGISTERS_PER_SM // 4 // (32 * round_up(registers, 8))
-        return min(4 * warps_per_quarter // (self._threads(problem) // 32), _MOST_RESIDENT_BLOCKS)
+        return min(blocks_that_fit(self._threads(problem), registers), _MOST_RESIDENT_BLOCKS)

@@ -10,13 +10,13 @@ from gemmtune_kernels.cost import Work
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.dtypes import Element
 from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Activation, Scaling, Striding
-from gemmtune_kernels.plan import KernelSource, LaunchPlan
+from gemmtune_kernels.plan import KernelSource, LaunchPlan, round_up
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
 
 
 class Setting(NamedTuple):
-    """The choices that need no new compilation."""
+    """How a kernel is fitted to k and to shared memory."""
 
     split_k: int = 1
     stages: int = 0
@@ -96,6 +96,12 @@ class Kernel(ABC):
 
     def __str__(self) -> str:
         return str(self.spec(Setting()))
+
+
+def blocks_that_fit(threads: int, registers_per_thread: int) -> int:
+    """On one SM, each quarter of which has 16,384 registers and holds whole warps."""
+    warps_per_quarter = 16384 // (32 * round_up(registers_per_thread, 8))
+    return 4 * warps_per_quarter // (threads // 32)
 
 
 def linear_layer_objections(problem: Problem) -> Iterator[str]:

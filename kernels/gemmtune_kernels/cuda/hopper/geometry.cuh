@@ -57,8 +57,8 @@ constexpr bool kCopiesRows = kCopiesTokens || kCopiesWeights;
 constexpr int kLoaderThreads = kCopiesRows ? kWarpgroupThreads : kWarpThreads;
 
 // The shuffle tells the compiler that a warp agrees on this, which keeps it in uniform registers.
-DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }
-DEVICE int lane_index() { return threadIdx.x % kWarpThreads; }
+DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }
+DEVICE u32 lane_index() { return threadIdx.x % kWarpThreads; }
 
 // Where byte `offset` of an aligned tile lies under TMA's swizzle with rows of `kSpanBytes`.
 template <int kSpanBytes>

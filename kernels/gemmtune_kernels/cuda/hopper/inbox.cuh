@@ -8,34 +8,24 @@
 #include "hopper/ring.cuh"
 #include "scheduler.cuh"
 
-template <int kLocalParts>
+template <u32 kBlocks, u32 kLocalParts>
 class Inbox {
  public:
-  static constexpr int kPatchRows = 16;
-  static constexpr int kPatchesAlongN = kTileN / kPatchRows;
-  static constexpr int kPatches = kPatchesAlongN * (kTileM / 8);
-  static constexpr int kPatchBytes = kPatchRows * 8 * sizeof(float);
+  explicit DEVICE Inbox(u32 rank) : rank_(rank) {}
 
-  DEVICE Inbox(int blocks, int rank)
-      : blocks_(blocks), rank_(rank), reciprocal_(0xFFFFu / blocks + 1) {}
-
-  DEVICE int parts() const { return blocks_ * kLocalParts; }
-  DEVICE int bytes() const { return slot_of(kPatches + blocks_ - 1) * parts() * kPatchBytes; }
-
-  // One thread calls this, before `Ring::init_barriers` publishes it.
+  // One thread calls this, before it publishes the ring's barriers.
   DEVICE void init_barrier() const {
     ptx::init_barrier(Ring::spare_barrier(), 1);
-    const int remote_bytes = owned_patches() * (parts() - kLocalParts) * kPatchBytes;
+    const u32 remote_bytes = owned_patches() * (kParts - kLocalParts) * kPatchBytes;
     ptx::arrive_expecting(Ring::spare_barrier(), remote_bytes);
   }
 
   // Sends one warp's 16 rows, which start at weight row `column` of the tile.
-  DEVICE void send(const float (&sums)[kMmaN / 2], int column, int local_part) const {
+  DEVICE void send(const float (&sums)[kMmaN / 2], u32 column, u32 local_part) const {
 #pragma unroll
     for (int j = 0; j < kMmaN / 8; ++j) {
-      const int patch = j * kPatchesAlongN + column / kPatchRows;
-      const int slot = slot_of(patch), owner = patch - slot * blocks_;
-      const SharedAddress target = address(slot, rank_ * kLocalParts + local_part);
+      const u32 patch = j * kPatchesAlongN + column / kPatchRows, owner = patch % kBlocks;
+      const SharedAddress target = address(patch / kBlocks, rank_ * kLocalParts + local_part);
       const float* values = sums + 4 * j;
       if (owner == rank_) {
         ptx::shared<Vector<float, 4>>(target) = {values[0], values[1], values[2], values[3]};
@@ -46,30 +36,33 @@ class Inbox {
   }
 
   // Local parts must already be visible, through a barrier.
-  DEVICE void add_and_store(const Epilogue& epilogue, const Tile& tile, int warp, int warps) const {
-    ptx::wait(Ring::spare_barrier(), 0);
-    for (int slot = warp; slot < owned_patches(); slot += warps) {
-      float sums[4] = {};
-#pragma unroll 4
-      for (int part = 0; part < parts(); ++part) {
+  DEVICE void add_and_store(const Epilogue& epilogue, const Tile& tile, u32 warp, u32 warps) const {
+    if (kBlocks > 1) ptx::wait(Ring::spare_barrier(), 0);
+#pragma unroll 2
+    for (u32 slot = warp; slot < owned_patches(); slot += warps) {
+      auto sums = ptx::shared<Vector<float, 4>>(address(slot, 0));
+#pragma unroll
+      for (int part = 1; part < kParts; ++part) {
         const auto values = ptx::shared<Vector<float, 4>>(address(slot, part));
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums[i] += values[i];
       }
-      const u32 patch = slot * blocks_ + rank_;
+      const u32 patch = slot * kBlocks + rank_;
       const int row = tile.row + patch / kPatchesAlongN * 8;
       const int column = tile.column + patch % kPatchesAlongN * kPatchRows;
-      Fragment<true, 8>(epilogue, sums, row, column).store();
+      Fragment<true, 8>(epilogue, sums.values, row, column).store();
     }
   }
 
  private:
-  // Division by `blocks_`, exact for numbers this small.
-  DEVICE int slot_of(int patch) const { return patch * reciprocal_ >> 16; }
-  DEVICE int owned_patches() const { return slot_of(kPatches - rank_ + blocks_ - 1); }
-  DEVICE SharedAddress address(int slot, int part) const {
-    return Ring::reserved_area() + (slot * parts() + part) * kPatchBytes + lane_index() * 16;
+  static constexpr u32 kParts = kBlocks * kLocalParts;
+  static constexpr u32 kPatchRows = 16, kPatchBytes = kPatchRows * 8 * sizeof(float);
+  static constexpr u32 kPatchesAlongN = kTileN / kPatchRows, kPatches = kPatchesAlongN * kTileM / 8;
+
+  DEVICE u32 owned_patches() const { return ceil_div(kPatches - rank_, kBlocks); }
+  static DEVICE SharedAddress address(u32 slot, u32 part) {
+    return Ring::reserved_area() + (slot * kParts + part) * kPatchBytes + lane_index() * 16;
   }
 
-  int blocks_, rank_, reciprocal_;
+  u32 rank_;
 };

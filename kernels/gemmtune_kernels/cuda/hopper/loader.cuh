@@ -4,82 +4,60 @@
 #include "hopper/sources.cuh"
 #include "ptx/control.cuh"
 
+using DenseWeightSource = Either<kCopiesWeights, CopiedWeights, WeightBoxes>;
+using WeightSource = Either<kInt4, WeightBlobs, DenseWeightSource>;
+using TokenSource = Either<kCopiesTokens, CopiedTokens, TokenBoxes>;
+using ScaleSource = Either<kFp8, Fp8Scales, Source>;
+
+DEVICE void prefetch_maps(const TensorMap& token_map, const TensorMap& weight_map) {
+  if (!kInt4 && !kCopiesWeights) ptx::prefetch_map(weight_map);
+  if (!kCopiesTokens) ptx::prefetch_map(token_map);
+}
+
+// Starts a block's first weights on their way to L2, by plain addresses. DRAM then works while the
+// barriers are set up, the tensor maps are fetched and, under PDL, the previous kernel ends.
+DEVICE void prefetch_weights(const GemmArgs& args, const Tile& tile, KRange steps, u32 thread,
+                             u32 threads) {
+  constexpr int kLineBytes = PREFETCH_LINE;
+  const u32 budget_bytes = args.starts_early ? 64 << 10 : PREFETCH_BYTES;
+  constexpr int kRuns = kInt4 ? kTileN / kStripRows : kTileN;  // Each is contiguous along k.
+  constexpr int kRunStepBytes = kStageWeightBytes / kRuns;
+  const u32 run_bytes = kInt4 ? Blob::offset(1, 0, args.k) : args.k * (kBits<kTypeB> / 8);
+  const u32 end = min(run_bytes, u32(steps.end * kRunStepBytes));
+  const auto weights =
+      kInt4 ? args.weights(tile.group, Blob::matrix_bytes(args.n, args.k)) : args.weights(tile.group);
+  for (u32 line = thread; line < budget_bytes / kLineBytes; line += threads) {
+    const u32 row = tile.column + line % kRuns * (kTileN / kRuns);
+    const u32 offset = steps.begin * kRunStepBytes + line / kRuns * kLineBytes;
+    if (row >= args.n || offset >= end) continue;
+    const char* run = kInt4 ? weights.base.ptr + u64(row / kStripRows) * run_bytes : weights.row(row);
+    ptx::prefetch_line(run + offset);
+  }
+}
+
+// All `kLoaderThreads` make one of these for each tile.
 class Loader {
-  const TensorMap& token_map_;
-  const TensorMap& weight_map_;
-  const GemmArgs& args_;
-
-  static DEVICE bool is_leader() { return loader_thread() < kWarpThreads && ptx::elect_one(); }
-
-  // Templates, so that only the branch taken is instantiated.
-  template <bool kCopied = kCopiesWeights, bool kPacked = kInt4>
-  DEVICE auto weight_source(const Tile& tile) const {
-    // Weights that only this tile reads should not push anything else out of L2.
-    const bool read_once = tile.group_rows <= kTileM * kClusterM;
-    const auto policy = read_once ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNormal;
-    if constexpr (kPacked) {
-      return BlobSource(args_, tile, policy);
-    } else if constexpr (kCopied) {
-      return CopiedSource<kTileN>({args_.weights(tile.group).base}, tile.column, args_.n, args_.k);
-    } else {
-      return BoxSource<kTileN, kClusterM>(weight_map_, tile.group * args_.n + tile.column, policy);
-    }
-  }
-
-  template <bool kCopied = kCopiesTokens>
-  DEVICE auto token_source(const Tile& tile) const {
-    if constexpr (kCopied) {
-      return CopiedSource<kTileM>(args_.tokens(tile.group), tile.row, tile.group_rows, args_.k);
-    } else {
-      const int first_row = tile.group_start + tile.row;
-      return BoxSource<kTileM, kClusterN>(token_map_, first_row, ptx::L2Policy::kNormal);
-    }
-  }
-
-  template <bool kScaled = kFp8>
-  DEVICE auto scale_source(const Tile& tile) const {
-    if constexpr (kScaled) {
-      return ScaleSource(args_, tile);
-    } else {
-      return Source();
-    }
-  }
-
  public:
-  DEVICE Loader(const TensorMap& token_map, const TensorMap& weight_map, const GemmArgs& args)
-      : token_map_(token_map), weight_map_(weight_map), args_(args) {}
+  DEVICE Loader(const TensorMap& token_map, const TensorMap& weight_map, const GemmArgs& args,
+                const Tile& tile)
+      : weights_(weight_map, args, tile),
+        tokens_(token_map, args, tile),
+        scales_(token_map, args, tile) {}
 
-  DEVICE void prefetch_maps() const {
-    if (!kInt4 && !kCopiesWeights) ptx::prefetch_map(weight_map_);
-    if (!kCopiesTokens) ptx::prefetch_map(token_map_);
-  }
-
-  // Spends the wait for the previous kernel on bringing the first weights as far as L2.
-  DEVICE void prefetch_weights(const Tile& tile, KRange steps) const {
-    constexpr int kAheadBytes = 96 << 10;
-    const auto weights = weight_source(tile);
-    const int end = min(steps.end, steps.begin + kAheadBytes / kStageWeightBytes);
-    if (!is_leader()) return;
-    for (int step = steps.begin; step < end; ++step) weights.prefetch(step);
-  }
-
-  // All `kLoaderThreads` call this.
-  DEVICE void load(Ring& ring, const Tile& tile, KRange steps) const {
-    const auto weights = weight_source(tile);
-    const auto tokens = token_source(tile);
-    const auto scales = scale_source(tile);
-    const int bytes = weights.kRequestedBytes + tokens.kRequestedBytes;
+  DEVICE void load(Ring& ring, KRange steps) const {
+    constexpr int kRequestedBytes = WeightSource::kRequestedBytes + TokenSource::kRequestedBytes;
+#pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_empty();
-      if (is_leader()) {
-        ptx::arrive_expecting(ring.full_barrier(), bytes);
-        weights.request(ring.weights(), step, ring.full_barrier());
-        tokens.request(ring.tokens(), step, ring.full_barrier());
+      if ((!kCopiesRows || loader_thread() < kWarpThreads) && ptx::elect_one()) {
+        ptx::arrive_expecting(ring.full_barrier(), kRequestedBytes);
+        weights_.request(ring.weights(), step, ring.full_barrier());
+        tokens_.request(ring.tokens(), step, ring.full_barrier());
       }
       if constexpr (kCopiesRows || kFp8) {
-        weights.copy(ring.weights(), step);
-        tokens.copy(ring.tokens(), step);
-        scales.copy(ring.scales(), step);
+        weights_.copy(ring.weights(), step);
+        tokens_.copy(ring.tokens(), step);
+        scales_.copy(ring.scales(), step);
         ptx::arrive_after_copies(ring.full_barrier());
       }
     }
@@ -92,4 +70,9 @@ class Loader {
       ptx::wait_for_copies<0>();
     }
   }
+
+ private:
+  WeightSource weights_;
+  TokenSource tokens_;
+  ScaleSource scales_;
 };

@@ -23,20 +23,19 @@ constexpr int kMathRegisters =
 constexpr int kStagingBytes = STAGING_BYTES;  // Zero where D does not suit TMA.
 constexpr int kFirstTurnBarrier = 1;
 
-DEVICE void load_tiles(const Loader& loader, const GemmArgs& args) {
+DEVICE void load_tiles(const TensorMap& token_map, const TensorMap& weight_map,
+                       const GemmArgs& args, TileQueue queue, WorkItem item) {
   Ring ring(args.stages, kStagingBytes);
-  WorkItem item;
-  if (!kGrouped && args.starts_early && TileQueue(args).pop(item)) {
-    loader.prefetch_weights(item.tile, item.steps);
-  }
-  ptx::wait_for_previous_kernel();
-  for (TileQueue queue(args); queue.pop(item);) loader.load(ring, item.tile, item.steps);
-  loader.finish();
+  do {
+    Loader(token_map, weight_map, args, item.tile).load(ring, item.steps);
+  } while (queue.pop(item));
+  Loader::finish();
   if (kMulticastBlocks > 1) ring.drain();
 }
 
-DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, int warp) {
-  const int team = warp / kTileWarps, tile_warp = warp % kTileWarps, warpgroup = tile_warp / 4;
+DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, TileQueue queue,
+                           WorkItem item, u32 warp) {
+  const u32 team = warp / kTileWarps, tile_warp = warp % kTileWarps, warpgroup = tile_warp / 4;
   Ring ring(args.stages, kStagingBytes);
 #if STAGING_BYTES
   constexpr int kBytesPerWarp = kStagingBytes / kMathWarps;
@@ -47,12 +46,10 @@ DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, int w
     if (kTeams > 1) ptx::named_arrive(kFirstTurnBarrier + 1 - team, kMathThreads);
   };
   if (team == 1) pass_turn();
-  ptx::wait_for_previous_kernel();
 
-  TileQueue queue(args);
-  WorkItem item;
-  for (int turn = 0; queue.pop(item); ++turn) {
-    if (turn % kTeams != team) {
+  u32 turn = 0;
+  do {
+    if (turn++ % kTeams != team) {
       ring.skip(item.steps.size());
       continue;
     }
@@ -75,7 +72,7 @@ DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, int w
       fragment.store();
 #endif
     }
-  }
+  } while (queue.pop(item));
 #if STAGING_BYTES
   staged.finish();
 #endif
@@ -86,23 +83,34 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                       const __grid_constant__ TensorMap weight_map,
                       const __grid_constant__ TensorMap out_map,
                       const __grid_constant__ GemmArgs args) {
-  const int warp = warp_index();
-  const Loader loader(token_map, weight_map, args);
-  if (threadIdx.x == kMathThreads) loader.prefetch_maps();
-  if (threadIdx.x == 0 && kStagingBytes) ptx::prefetch_map(out_map);
-  if (warp == kMathWarps) Ring(args.stages, kStagingBytes).init_barriers();
-  __syncthreads();
-  if (kMulticastBlocks > 1) {
-    ptx::cluster_arrive();
-    ptx::cluster_wait();
+  const u32 warp = warp_index();
+  if (ptx::elect_one()) {
+    if (warp == kMathWarps) prefetch_maps(token_map, weight_map);
+    if (warp == kMathWarps + 1 && kStagingBytes) ptx::prefetch_map(out_map);
+    if (warp < kMathWarps) Ring::init_barriers(args.stages, warp, kMathWarps);
   }
+  if (kMulticastBlocks > 1) ptx::cluster_arrive();
   ptx::let_next_kernel_start();
+
+  if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
+  TileQueue queue(args);
+  WorkItem first;
+  const bool has_work = queue.pop(first);
+  if (has_work && warp < kMathWarps) {
+    prefetch_weights(args, first.tile, first.steps, threadIdx.x, kMathThreads);
+  }
+  if (kMulticastBlocks > 1) ptx::cluster_wait();
+  __syncthreads();
+  ptx::wait_for_previous_kernel();
+  if (!has_work) return;
 
   if (warp >= kMathWarps) {
     ptx::shrink_registers<kLoaderRegisters>();
-    if (warp < kMathWarps + kLoaderThreads / kWarpThreads) load_tiles(loader, args);
+    if (warp < kMathWarps + kLoaderThreads / kWarpThreads) {
+      load_tiles(token_map, weight_map, args, queue, first);
+    }
   } else {
     ptx::grow_registers<kMathRegisters>();
-    multiply_tiles(out_map, args, warp);
+    multiply_tiles(out_map, args, queue, first, warp);
   }
 }

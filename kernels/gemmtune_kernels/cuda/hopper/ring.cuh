@@ -11,7 +11,7 @@
 // Each party to the ring keeps a copy, which is its own position.
 class Ring {
  public:
-  static constexpr int kMaxStages = kWarpThreads;
+  static constexpr int kMaxStages = 32;
   static constexpr int kBarrierAreaBytes = 1024;  // What follows must suit the 128-byte swizzle.
 
   static DEVICE SharedAddress spare_barrier() { return ptx::shared_base() + 16 * kMaxStages; }
@@ -26,12 +26,13 @@ class Ring {
         stride_(stride),
         stage_(first_stage) {}
 
-  // One warp calls this, and the others must not use the ring until it has.
-  DEVICE void init_barriers() const {
+  // A warp sets up barriers one at a time, so one thread from each of several shares the work.
+  static DEVICE void init_barriers(u32 stages, u32 warp, u32 warps) {
     constexpr int kCopyingThreads = kCopiesRows || kFp8 ? kLoaderThreads : 0;
-    if (lane_index() < stages_) {
-      ptx::init_barrier(full_barrier(lane_index()), 1 + kCopyingThreads);
-      ptx::init_barrier(empty_barrier(lane_index()), kTileWarps * kMulticastBlocks);
+#pragma unroll 1
+    for (u32 stage = warp; stage < stages; stage += warps) {
+      ptx::init_barrier(full_barrier(stage), 1 + kCopyingThreads);
+      ptx::init_barrier(empty_barrier(stage), kTileWarps * kMulticastBlocks);
     }
     ptx::publish_barriers();
   }

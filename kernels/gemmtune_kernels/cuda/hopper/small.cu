@@ -2,18 +2,21 @@
 //
 // The weights are wgmma's first operand, so a tile can be 8 tokens wide. To keep every SM reading,
 // k is split over the blocks of a cluster, and over teams of warpgroups that take turns at the
-// ring. One block makes one tile, and several blocks may share an SM.
+// ring. One block makes one tile, and several blocks may share an SM. A launch lasts a few
+// microseconds, so every instruction before the first load and after the last one counts.
 #include "hopper/inbox.cuh"
 #include "hopper/loader.cuh"
 #include "hopper/mainloop.cuh"
 
-constexpr int kTeams = TEAMS;
+constexpr int kSplitK = SPLIT_K, kTeams = TEAMS;
+constexpr bool kClustered = kSplitK > 1, kSplit = kSplitK * kTeams > 1;
 constexpr int kMathWarps = kTeams * kTileWarps;
 constexpr int kMathThreads = kMathWarps * kWarpThreads;
 constexpr int kThreads = kMathThreads + kLoaderThreads;
 
 // A large inbox reuses the ring, at the price of waiting until every block has finished with it.
-constexpr bool kInboxReusesRing = INBOX_REUSES_RING;
+constexpr int kReservedBytes = RESERVED_BYTES;
+constexpr bool kInboxReusesRing = kReservedBytes == 0;
 static_assert(kTransposed && kMulticastBlocks == 1 && (kTeams == 1 || !kInboxReusesRing));
 
 enum NamedBarrier { kBarriersReady = 1, kLocalPartsSent };
@@ -22,64 +25,56 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     hopper_small(const __grid_constant__ TensorMap token_map,
                  const __grid_constant__ TensorMap weight_map,
                  const __grid_constant__ GemmArgs args) {
-  const int warp = warp_index();
-  const Loader loader(token_map, weight_map, args);
-  if (threadIdx.x == kMathThreads) loader.prefetch_maps();
+  const u32 warp = warp_index(), rank = blockIdx.x % kSplitK;
+  if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map);
   ptx::let_next_kernel_start();
 
   if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
-  const bool clustered = args.split_k > 1;
-  const int rank = clustered ? ptx::cluster_rank() : 0;
   Tile tile;
-  TileScheduler<kTileM, kTileN> scheduler(args);
-  if (!scheduler.locate(clustered ? ptx::cluster_index() : blockIdx.x, tile)) return;
-
-  const KRange steps = split_range(ceil_div(args.k, kTileK), args.split_k, rank);
-  const Inbox<kTeams> inbox(args.split_k, rank);
-  const bool whole_sums = inbox.parts() == 1;
-  const int reserved_bytes = kInboxReusesRing || whole_sums ? 0 : round_up(inbox.bytes(), 1024);
+  if (!TileScheduler<kTileM, kTileN>(args).locate(blockIdx.x / kSplitK, tile)) return;
+  const KRange steps = split_range(ceil_div(args.k, kTileK), kSplitK, rank);
 
   if (warp >= kMathWarps) {
-    Ring ring(args.stages, reserved_bytes);
-    if (warp == kMathWarps) {
-      if (lane_index() == 0) inbox.init_barrier();
-      ring.init_barriers();
-    }
+    Ring ring(args.stages, kReservedBytes);
+    const Loader loader(token_map, weight_map, args, tile);
     ptx::named_sync(kBarriersReady, kThreads);
-    if (clustered) ptx::cluster_arrive();
-    if (!kGrouped && args.starts_early) loader.prefetch_weights(tile, steps);
+    if (kClustered) ptx::cluster_arrive();
     ptx::wait_for_previous_kernel();
-    loader.load(ring, tile, steps);
-    loader.finish();
-    if (clustered) ptx::cluster_wait();
+    loader.load(ring, steps);
+    Loader::finish();
+    if (kClustered) ptx::cluster_wait();
     return;
   }
 
-  const int team = warp / kTileWarps, warpgroup = warp % kTileWarps / 4;
-  Ring ring(args.stages, reserved_bytes, team, kTeams);
+  const Inbox<kSplitK, kTeams> inbox(rank);
+  prefetch_weights(args, tile, steps, threadIdx.x, kMathThreads);
+  if (ptx::elect_one()) {
+    if (kClustered && warp == kMathWarps - 1) inbox.init_barrier();
+    Ring::init_barriers(args.stages, warp, kMathWarps);
+  }
   ptx::named_sync(kBarriersReady, kThreads);
-  if (clustered && !kInboxReusesRing) ptx::cluster_arrive();
+  if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();
   ptx::wait_for_previous_kernel();
-  const Epilogue epilogue(args, tile.group, tile.group_rows);
 
+  const u32 team = warp / kTileWarps, warpgroup = warp % kTileWarps / 4;
+  const Epilogue epilogue(args, tile.group, tile.group_rows);
+  Ring ring(args.stages, kReservedBytes, team, kTeams);
   Sums sums;
   multiply(ring, warpgroup, ceil_div(steps.size() - team, kTeams), sums, [] {});
 
-  const int column = warpgroup * kStrips * kStripRows + warp % 4 * 16;
-  if (whole_sums) {
-#pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const int strip_column = tile.column + column + strip * kStripRows;
-      Fragment<true, kMmaN>(epilogue, sums[strip], tile.row, strip_column).store();
-    }
-    return;
-  }
-  if (clustered && kInboxReusesRing) ptx::cluster_arrive();
-  if (clustered) ptx::cluster_wait();
+  if (kClustered && kInboxReusesRing) ptx::cluster_arrive();
+  if (kClustered) ptx::cluster_wait();
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
-    inbox.send(sums[strip], column + strip * kStripRows, team);
+    const u32 column = (warpgroup * kStrips + strip) * kStripRows + warp % 4 * 16;
+    if constexpr (kSplit) {
+      inbox.send(sums[strip], column, team);
+    } else {
+      Fragment<true, kMmaN>(epilogue, sums[strip], tile.row, tile.column + column).store();
+    }
   }
-  ptx::named_sync(kLocalPartsSent, kMathThreads);
-  inbox.add_and_store(epilogue, tile, warp, kMathWarps);
+  if constexpr (kSplit) {
+    ptx::named_sync(kLocalPartsSent, kMathThreads);
+    inbox.add_and_store(epilogue, tile, warp, kMathWarps);
+  }
 }

@@ -7,11 +7,18 @@
 #include "ptx/tma.cuh"
 #include "scheduler.cuh"
 
-DEVICE int loader_thread() { return threadIdx.x % kLoaderThreads; }
+DEVICE u32 loader_thread() { return threadIdx.x % kLoaderThreads; }
+
+// Weights that only one tile reads should not push anything else out of L2.
+DEVICE ptx::L2Policy weight_policy(const Tile& tile) {
+  const bool read_once = tile.group_rows <= kTileM * kClusterM;
+  return read_once ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNormal;
+}
 
 struct Source {
   static constexpr int kRequestedBytes = 0;
-  DEVICE void prefetch(int step) const {}
+  DEVICE Source() {}
+  DEVICE Source(const TensorMap&, const GemmArgs&, const Tile&) {}
   DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {}
   DEVICE void copy(SharedAddress target, int step) const {}
 };
@@ -33,12 +40,6 @@ struct BoxSource : Source {
         row(first_row + share_start),
         policy(policy) {}
 
-  DEVICE void prefetch(int step) const {
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      ptx::prefetch_box(map, step * kTileK + slab * kSlabK, row);
-    }
-  }
-
   DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -51,6 +52,16 @@ struct BoxSource : Source {
       }
     }
   }
+};
+
+struct TokenBoxes : BoxSource<kTileM, kClusterN> {
+  DEVICE TokenBoxes(const TensorMap& map, const GemmArgs&, const Tile& tile)
+      : BoxSource(map, tile.group_start + tile.row, ptx::L2Policy::kNormal) {}
+};
+
+struct WeightBoxes : BoxSource<kTileN, kClusterM> {
+  DEVICE WeightBoxes(const TensorMap& map, const GemmArgs& args, const Tile& tile)
+      : BoxSource(map, tile.group * args.n + tile.column, weight_policy(tile)) {}
 };
 
 // Rows found through `resolve`, copied into the layout that TMA would give. Rows past the end
@@ -97,8 +108,18 @@ struct CopiedSource : Source {
   }
 };
 
+struct CopiedTokens : CopiedSource<kTileM> {
+  DEVICE CopiedTokens(const TensorMap&, const GemmArgs& args, const Tile& tile)
+      : CopiedSource(args.tokens(tile.group), tile.row, tile.group_rows, args.k) {}
+};
+
+struct CopiedWeights : CopiedSource<kTileN> {
+  DEVICE CopiedWeights(const TensorMap&, const GemmArgs& args, const Tile& tile)
+      : CopiedSource({args.weights(tile.group).base}, tile.column, args.n, args.k) {}
+};
+
 // Packed 4-bit weights, which are contiguous along k and need no tensor map.
-struct BlobSource : Source {
+struct WeightBlobs : Source {
   static constexpr int kTileStrips = kTileN / kStripRows;
   static constexpr int kStripBytes = kBlobsPerStrip * Blob::kBytes;
   static constexpr int kRequestedBytes = kTileStrips * kStripBytes;
@@ -106,19 +127,13 @@ struct BlobSource : Source {
   const char* strips[kTileStrips > 0 ? kTileStrips : 1];
   ptx::L2Policy policy;
 
-  DEVICE BlobSource(const GemmArgs& args, const Tile& tile, ptx::L2Policy policy) : policy(policy) {
+  DEVICE WeightBlobs(const TensorMap&, const GemmArgs& args, const Tile& tile)
+      : policy(weight_policy(tile)) {
     const char* base = args.weights(tile.group, Blob::matrix_bytes(args.n, args.k)).base.ptr;
 #pragma unroll
     for (int i = 0; i < kTileStrips; ++i) {
-      const int strip = min(tile.column + i * kStripRows, args.n - 1) / kStripRows;
+      const u32 strip = u32(min(tile.column + i * kStripRows, args.n - 1)) / kStripRows;
       strips[i] = base + Blob::offset(strip, 0, args.k);
-    }
-  }
-
-  DEVICE void prefetch(int step) const {
-#pragma unroll
-    for (int i = 0; i < kTileStrips; ++i) {
-      ptx::prefetch_bytes(strips[i] + step * kStripBytes, kStripBytes);
     }
   }
 
@@ -132,18 +147,18 @@ struct BlobSource : Source {
 };
 
 // FP8 scales. Copying them one by one takes any strides, gathered rows and unpadded groups.
-struct ScaleSource : Source {
+struct Fp8Scales : Source {
   static constexpr int kPasses = (kTileM + kLoaderThreads - 1) / kLoaderThreads;
 
   const GemmArgs& args;
   int token_offsets[kPasses];
   const float* weight_scales;
 
-  DEVICE ScaleSource(const GemmArgs& args, const Tile& tile) : args(args) {
+  DEVICE Fp8Scales(const TensorMap&, const GemmArgs& args, const Tile& tile) : args(args) {
     const auto tokens = args.tokens(tile.group);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = min(tile.row + pass * kLoaderThreads + loader_thread(), tile.group_rows - 1);
+      const int row = min(int(tile.row + pass * kLoaderThreads + loader_thread()), tile.group_rows - 1);
       const int token = tokens.indices ? tokens.indices[row] : tile.group_start + row;
       token_offsets[pass] = token * args.u.row_stride;
     }

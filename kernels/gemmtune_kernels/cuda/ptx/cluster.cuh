@@ -10,12 +10,6 @@ DEVICE int cluster_rank() {
   return rank;
 }
 
-DEVICE int cluster_index() {
-  int index;
-  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
-  return index;
-}
-
 // Every thread that has not exited arrives, then waits. Arriving orders no memory accesses.
 DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }

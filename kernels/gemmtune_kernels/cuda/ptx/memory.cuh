@@ -70,6 +70,14 @@ DEVICE Vector<u32, 4> load_streaming(const void* source) {
   return v;
 }
 
+DEVICE void prefetch_line(const void* source) {
+#if PREFETCH_LINE == 256
+  asm volatile("cp.async.ca.shared.global.L2::256B [%1], [%0], 4;" :: "l"(source), "r"(shared_base() + 640 + threadIdx.x % 32 * 4));
+#else
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(source));
+#endif
+}
+
 // Sixteen bytes that another block of this launch wrote, so that L1 must not answer.
 DEVICE Vector<float, 4> load_from_l2(const float* source) {
   Vector<float, 4> v;

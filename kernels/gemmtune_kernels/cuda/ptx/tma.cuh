@@ -37,15 +37,6 @@ DEVICE void load_bytes(SharedAddress target, const void* source, int bytes, Shar
       :: "r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(u64(policy)) : "memory");
 }
 
-// The two loads above, as far as L2 only.
-DEVICE void prefetch_box(const TensorMap& map, int column, int row) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];"
-               :: "l"(&map), "r"(column), "r"(row) : "memory");
-}
-DEVICE void prefetch_bytes(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(source), "r"(bytes) : "memory");
-}
-
 // Between ordinary writes to shared memory and TMA or wgmma reading them.
 DEVICE void fence_for_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
