@@ -8,14 +8,19 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from gemmtune_kernels.device import CATALOGUE, DeviceClass
+from gemmtune_kernels import moe
+from gemmtune_kernels.device import CATALOGUE, HOPPER_ARCH, DeviceClass
+from gemmtune_kernels.dtypes import HALF_ELEMENTS
 from gemmtune_kernels.errors import CompileError
 from gemmtune_kernels.families import FAMILIES
 from gemmtune_kernels.families.kernel import Kernel
+from gemmtune_kernels.layout import Scaling
 from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime import nvrtc
 from gemmtune_kernels.runtime.compiler import compile_later
+from gemmtune_kernels.runtime.sources import CUDA_FOLDER
+from gemmtune_kernels.weights import activations
 
 DEVICES = (CATALOGUE["h100"], CATALOGUE["a100"])
 AUXILIARY = "auxiliary"
@@ -65,7 +70,13 @@ def _sources(kernel: Kernel, device: DeviceClass) -> Iterator[tuple[str, KernelS
 
 
 def auxiliary_sources() -> Iterator[tuple[KernelSource, int]]:
-    yield from ()
+    """Compiling one entry point compiles its whole file."""
+    checkers = (CUDA_FOLDER / "check").glob("*.cu")
+    portable = [KernelSource(f"check/{path.name}", "") for path in checkers]
+    for element in HALF_ELEMENTS:
+        portable += moe.kernel_sources(element)
+        yield activations.kernel_sources(element, Scaling.BLOCK)[0], HOPPER_ARCH
+    yield from ((source, device.arch) for source in portable for device in DEVICES)
 
 
 def check(sources: Sequence[tuple[KernelSource, int]]) -> Iterator[str]:

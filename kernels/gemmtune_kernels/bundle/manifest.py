@@ -1,0 +1,156 @@
+"""A bundle's manifest: launch plans as JSON. `include/gemmtune/manifest.hpp` reads it."""
+
+import json
+import re
+import struct
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import groupby
+from typing import Any
+
+from gemmtune_kernels.arguments import GEMM_ARGS, MatrixParam, Operands, pack_gemm_args
+from gemmtune_kernels.bundle.entries import Entry
+from gemmtune_kernels.desc import GemmDesc
+from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.dtypes import DType, Element
+from gemmtune_kernels.layout import Striding
+from gemmtune_kernels.plan import KernelSource, LaunchPlan
+from gemmtune_kernels.problem import GATE_INTERLEAVE, Problem
+from gemmtune_kernels.runtime import nvrtc
+from gemmtune_kernels.weights import int4_layout
+
+FORMAT = "gemmtune-bundle"
+VERSION = 1
+
+_TYPE_NAMES = {"Q": "u64", "i": "i32", "f": "f32"}
+_BLANK = Operands(m=0, a=MatrixParam(), b=MatrixParam(), d=MatrixParam(), alpha=0.0)
+
+
+def cubin_name(source: KernelSource, image: bytes) -> str:
+    return f"{source.symbol}-{len(image)}-{zlib.crc32(image):08x}.cubin"
+
+
+def render(
+    device: DeviceClass, entries: Sequence[Entry], images: Mapping[KernelSource, bytes]
+) -> bytes:
+    """The first line names the format and version, and holds the CRC-32 of all the others."""
+    content = {
+        "device": {"class": device.name, "arch": device.arch, "sm_count": device.sm_count},
+        "compiler": f"NVRTC {nvrtc.version()}",
+        "argument_fields": argument_fields(entries[0].plan),
+        "problems": [
+            _problem(list(layer), images)
+            for _, layer in groupby(entries, key=lambda entry: entry.problem.key)
+        ],
+    }
+    rest = json.dumps(content, indent=2).removeprefix("{\n").encode() + b"\n"
+    first = json.dumps({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(rest)})
+    return first.removesuffix("}").encode() + b",\n" + rest
+
+
+def argument_fields(plan: LaunchPlan) -> list[dict[str, Any]]:
+    """Where each value of a call goes, found by watching where Python's own packer puts it."""
+    types, prefix = {}, "<"
+    for code in re.findall(r"\d*\w", GEMM_ARGS.format):
+        types[struct.calcsize(prefix)] = _TYPE_NAMES.get(code)
+        prefix += code
+    blank = pack_gemm_args(plan, _BLANK, 0)
+    fields = []
+    for name, marked in _marked_arguments(plan):
+        offset = next(i for i, byte in enumerate(marked) if byte != blank[i])
+        fields.append({"name": name, "offset": offset, "type": types[offset]})
+    return sorted(fields, key=lambda field: field["offset"])
+
+
+def _marked_arguments(plan: LaunchPlan) -> Iterator[tuple[str, bytes]]:
+    """Each mark, be it 1 or a third, changes the first byte of its field."""
+
+    def marked(**values: Any) -> bytes:
+        return pack_gemm_args(plan, replace(_BLANK, **values), 0)
+
+    for operand in "abcduv":
+        param = getattr(_BLANK, operand)
+        for member in param._fields:
+            yield f"{operand}.{member}", marked(**{operand: param._replace(**{member: 1})})
+    marks = {"m": 1, "bias": 1, "channel_scale": 1, "alpha": 1 / 3, "beta": 1 / 3}
+    for name, mark in marks.items():
+        yield name, marked(**{name: mark})
+    yield "workspace", pack_gemm_args(plan, _BLANK, 1)
+    yield "pdl", pack_gemm_args(plan, _BLANK, 0, pdl=True)
+
+
+def _problem(layer: list[Entry], images: Mapping[KernelSource, bytes]) -> dict[str, Any]:
+    problem = layer[0].problem
+    desc = GemmDesc.of(problem)
+    return {
+        "key": problem.key,
+        "matrices": {
+            name: {**asdict(operand), "element_bits": operand.element.bits}
+            for name, operand in (("a", desc.a), ("b", desc.b), ("d", desc.d))
+        },
+        "pointers": _pointers(problem),
+        "weight_packing": _weight_packing(problem),
+        "kernels": [_kernel(entry, images[entry.plan.source]) for entry in layer],
+    }
+
+
+def _pointers(problem: Problem) -> list[str]:
+    """Those that a call must give. It may give no others, but for the workspace."""
+    needed = {
+        "a.address": True,
+        "b.address": True,
+        "c.address": problem.reads_c,
+        "d.address": True,
+        "u.address": problem.a_dtype is Element.E4M3,
+        "v.address": problem.dtype is DType.FP8,
+        "a.offsets": problem.groups > 0,
+        "c.offsets": problem.groups > 0 and problem.reads_c,
+        "d.offsets": problem.groups > 0,
+        "a.indices": problem.a_striding is Striding.INDEXED,
+        "bias": problem.bias,
+        "channel_scale": problem.channel_scale,
+    }
+    return [name for name, is_needed in needed.items() if is_needed]
+
+
+def _weight_packing(problem: Problem) -> dict[str, Any]:
+    packing: dict[str, Any] = {"layout": "plain"}
+    if problem.group_size:
+        packing = {
+            "layout": "int4",
+            "version": int4_layout.LAYOUT_VERSION,
+            "group_size": problem.group_size,
+            "bytes": int4_layout.packed_bytes(problem.n, problem.k, problem.group_size),
+        }
+    if problem.scaling:
+        packing["scaling"] = problem.scaling
+    if problem.gated:
+        packing["gate_interleave"] = GATE_INTERLEAVE
+    return packing
+
+
+def _kernel(entry: Entry, image: bytes) -> dict[str, Any]:
+    plan = entry.plan
+    replaced = entry.replaced and {
+        "spec": entry.replaced.to_dict(),
+        "time_us": entry.replaced_time_us,
+        "cost_ratio": entry.cost_ratio,
+    }
+    return {
+        "first_m": entry.m_range[0],
+        "last_m": entry.m_range[-1],
+        "chosen_at_m": entry.problem.m,
+        "spec": entry.spec.to_dict(),
+        "time_us": entry.time_us,
+        "replaces": replaced,
+        "cubin": {"file": cubin_name(plan.source, image), "crc32": zlib.crc32(image)},
+        "symbol": plan.source.symbol,
+        "grid": asdict(plan.grid),
+        "threads": plan.threads,
+        "cluster": plan.cluster,
+        "shared_bytes": plan.shared_bytes,
+        "workspace_bytes": entry.spec.workspace_bytes,
+        "tensor_maps": [form and asdict(form) for form in plan.tensor_maps],
+        "arguments": pack_gemm_args(plan, _BLANK, 0).hex(),
+    }

@@ -1,0 +1,106 @@
+"""What the runtime tells the driver, and makes of its answers. Needs no GPU."""
+
+import struct
+import threading
+from pathlib import Path
+
+import pytest
+
+from gemmtune_kernels.arguments import MatrixParam, Operands, pack_gemm_args
+from gemmtune_kernels.device import CATALOGUE
+from gemmtune_kernels.errors import GemmtuneError
+from gemmtune_kernels.plan import Grid, KernelSource, LaunchPlan, TensorMap
+from gemmtune_kernels.runtime import devices
+from gemmtune_kernels.runtime.launcher import PlannedKernel
+from gemmtune_kernels.runtime.workspace import stream_workspace
+from gemmtune_kernels.spec import LaunchSpec
+
+pytest.importorskip("cuda.bindings", reason="needs a CUDA extra")
+
+from tests.kernels.runtime.stand_in import run, say
+
+PLAN = LaunchPlan(
+    source=KernelSource(str(Path(__file__).with_name("probes.cu")), "report"),
+    grid=Grid(tile_m=16, blocks_per_token_tile=6),
+    threads=160,
+    shared_bytes=100_000,
+    cluster=3,
+    tensor_maps=(TensorMap("a", 2, 512, None, 64, 16, 128), None),
+    n=128,
+    k=512,
+)
+SPEC = LaunchSpec("probe", 1)
+WORKSPACE = 0x9000
+
+
+def operands(m):
+    a, b, d = MatrixParam(0x1000, 520), MatrixParam(0x2000, 512), MatrixParam(0x3000, 128)
+    return Operands(m=m, a=a, b=b, d=d)
+
+
+def launch_in_turn():
+    kernel = PlannedKernel(PLAN, SPEC)
+    kernel.launch(operands(17), 0, WORKSPACE)
+    kernel.launch(operands(0), 0, WORKSPACE)
+    thread = threading.Thread(target=kernel.launch, args=(operands(3), 1 << 45, WORKSPACE, True))
+    thread.start()
+    thread.join()
+
+
+def test_a_plan_reaches_the_driver_whole():
+    first, second = run(launch_in_turn)  # m = 0 launches nothing.
+    assert (first["grid"], first["block"]) == ([12, 1, 1], [160, 1, 1])
+    assert (first["shared_bytes"], first["cluster"], first["pdl"]) == (100_000, 3, 0)
+    assert first["args"] == pack_gemm_args(PLAN, operands(17), WORKSPACE).hex()
+    maps = bytes.fromhex(first["maps"])
+    assert struct.unpack_from("<8x6Q", maps) == (0x1000, 512, 17, 1040, 64, 16)
+    assert maps[128:] == bytes(128)
+
+    assert (second["grid"], second["stream"], second["pdl"]) == ([6, 1, 1], 1 << 45, 1)
+    assert struct.unpack_from("<24xQ", bytes.fromhex(second["maps"])) == (3,)
+
+
+def test_pdl_is_dropped_before_hopper():
+    assert [launch["pdl"] for launch in run(launch_in_turn, arch=80)] == [0, 0]
+
+
+def list_and_launch():
+    try:
+        (gpu,) = devices.list_gpus()
+        say([gpu.name, gpu.uuid, gpu.device_class.name])
+        PlannedKernel(PLAN, SPEC).launch(operands(1), 0)
+    except GemmtuneError as error:
+        say(f"{type(error).__name__}: {error}")
+
+
+def test_an_h100_is_of_the_catalogued_class():
+    uuid = "GPU-00112233-4455-6677-8899-aabbccddeeff"
+    assert run(list_and_launch)[0] == ["Stand-in", uuid, CATALOGUE["h100"].name]
+
+
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [
+        ({"init_status": 100}, "NoGpu: the NVIDIA driver offers no GPU (CUDA_ERROR_NO_DEVICE)"),
+        ({"arch": 75}, "NoGpu: gemmtune needs a GPU of sm_80 or later, and found sm_75"),
+        ({"launch_status": 700}, "GpuFault: cuLaunchKernelEx failed with CUDA_ERROR_ILLEGAL_ADD"),
+        ({"launch_status": 2}, "GpuBusy: "),
+        ({"launch_status": 701}, "CudaError: "),
+    ],
+)
+def test_a_failure_is_sorted_by_what_can_be_done_about_it(settings, error):
+    assert run(list_and_launch, **settings)[-1].startswith(error)
+
+
+def ask_for_workspaces():
+    for stream, size_bytes in ((7, 100), (7, 1 << 20), (8, 100), (7, 5 << 20), (7, 100)):
+        say(stream_workspace(0, stream, size_bytes))
+    thread = threading.Thread(target=lambda: say(stream_workspace(0, 7, 100)))
+    thread.start()
+    thread.join()
+
+
+def test_only_launches_that_cannot_overlap_share_a_workspace():
+    first, again, other_stream, grown, after_growing, other_thread = run(ask_for_workspaces)
+    assert (first, grown) == (again, after_growing)
+    assert len({first, other_stream, grown, other_thread}) == 4
