@@ -70,8 +70,7 @@ def _group(commands: dict[str, Callable[..., None]]) -> typer.Typer:
     group = typer.Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+        context_settings={"help_option_names": ["-h", "--help"]},
     )
     for name, command in commands.items():
         group.command(name)(with_option_groups(command))

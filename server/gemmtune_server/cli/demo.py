@@ -1,9 +1,10 @@
 """`gemmtune demo`, which is what `make run` runs."""
 
+from gemmtune import Client
 from gemmtune_kernels.errors import NoGpu
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.cli import output, progress
-from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.connection import Session, Target
 from gemmtune_server.cli.launch_check import launch_and_check
 from gemmtune_server.cli.options import Db, Replay
 
@@ -13,51 +14,64 @@ _LLAMA_8B_LAYERS = {
     "gate_up": (28672, 4096),
     "down": (4096, 14336),
 }
-_TOKEN_COUNTS = (1, 16, 256)
+_PROBLEMS = {
+    Problem(m, n, k): layer for layer, (n, k) in _LLAMA_8B_LAYERS.items() for m in (1, 16, 256)
+}
 _STAND_IN = "h100"
 
 
 def demo(db: Db = None, replay: Replay = None) -> None:
-    """Tune Llama-3.1-8B's layers, look each winner up, launch it and check its output."""
-    from gemmtune_kernels.runtime.devices import list_gpus
-
+    """Tune Llama-3.1-8B's layers, launch each winner and check it."""
     try:
-        device = f"replay-{replay}" if replay else list_gpus()[0].device_class.name
+        device, environment = _identify(replay)
     except NoGpu as error:
-        output.warn(f"No GPU to run on ({error}), so timings of a real H100 are replayed.")
-        replay, device = _STAND_IN, f"replay-{_STAND_IN}"
-    layers = {
-        Problem(m, n, k): name for name, (n, k) in _LLAMA_8B_LAYERS.items() for m in _TOKEN_COUNTS
-    }
-    problems = list(layers)
+        output.warn(f"Replaying a recorded {_STAND_IN.upper()}, since {error}.")
+        replay = _STAND_IN
+        device, environment = _identify(replay)
+    target = Target(db=db, replay=replay)
 
-    with Target(db=db, replay=replay).session(workers=True, device=device) as session:
-        client = session.client
-        job = client.tune(problems)
-        status = progress.follow(session, job.status())
-        if status.progress.failed or status.progress.cancelled:
-            progress.report(status, list(job.tasks()), as_json=False)
-            progress.exit_unless_succeeded(status)
+    with target.connect(device=device) as client:
+        answers = client.best_many(list(_PROBLEMS))
+        if all(answer.source.is_hit and answer.environment == environment for answer in answers):
+            output.warn("Every answer is in the database already, so nothing is tuned.")
+            _show(client, replay)
+            return
+    with target.session(workers=True, device=device) as session:
+        _tune(session)
+        _show(session.client, replay)
 
-        answers = [client.best(problem) for problem in problems]
-        errors = [""] * len(problems)
-        if not replay:
-            client.warmup(problems)
-            errors = [f"{launch_and_check(client, problem):.0%}" for problem in problems]
 
-    rows = (
-        (
-            layers[problem],
-            f"{problem.m}x{problem.n}x{problem.k}",
-            answer.source,
-            answer.spec,
-            *progress.timing_cells(problem, answer.device, answer.time_us, answer.baseline_us),
-            error,
-        )
-        for problem, answer, error in zip(problems, answers, errors, strict=True)
-    )
-    output.print_table(("layer", "bf16", "source", *progress.TIMING_HEADINGS, "error"), rows)
-    output.say(progress.summary(status))
+def _identify(replay: str | None) -> tuple[str, str]:
+    """The device class, and the environment in which a worker would tune."""
+    from gemmtune_kernels.measure.replay import ReplayGpu
+    from gemmtune_kernels.runtime.devices import list_gpus
+    from gemmtune_kernels.runtime.environment import current_environment
+
+    if replay:
+        gpu = ReplayGpu(replay)
+        return gpu.device_class.name, gpu.environment.name
+    return list_gpus()[0].device_class.name, current_environment().name
+
+
+def _tune(session: Session) -> None:
+    job = session.client.tune(list(_PROBLEMS))
+    status = progress.follow(session, job.status())
+    if status.progress.failed or status.progress.cancelled:
+        progress.report(status, list(job.tasks()), as_json=False)
+        progress.exit_unless_succeeded(status)
+    output.warn(progress.summary(status))
+
+
+def _show(client: Client, replay: str | None) -> None:
+    if not replay:
+        client.warmup(list(_PROBLEMS))
+    rows = []
+    for problem, layer in _PROBLEMS.items():
+        answer = client.best(problem)
+        times = progress.timing_cells(problem, answer.device, answer.time_us, answer.baseline_us)
+        error = "" if replay else f"{launch_and_check(client, problem):.0%}"
+        rows.append((layer, problem, answer.spec, *times, error))
+    output.print_table(("layer", "problem", *progress.TIMING_HEADINGS, "error"), rows)
     if replay:
         output.say(
             f"This was a replay of timings recorded on a real {replay.upper()}. "
@@ -65,6 +79,6 @@ def demo(db: Db = None, replay: Replay = None) -> None:
         )
     else:
         output.say(
-            f"Each answer ran on {device} through client.linear, and every output is right: "
+            "Each answer was launched through client.linear, and every output is right: "
             "`error` is the worst element's share of its tolerance."
         )

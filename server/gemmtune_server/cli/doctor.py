@@ -21,7 +21,7 @@ _SMALL_PROBLEM = Problem(17, 256, 512)
 
 
 def doctor(target: Target, as_json: Json = False) -> None:
-    """Check that this machine can tune and launch, and can reach its database or service."""
+    """Check the GPU, the libraries, and the database or service."""
     findings = []
     for name, check in _checks(target):
         try:

@@ -34,7 +34,7 @@ def explain(
     environment: options.Environment = None,
     as_json: options.Json = False,
 ) -> None:
-    """Show each candidate for a problem: why it was dropped, or how it ran."""
+    """Show why each candidate was dropped, or how it ran."""
     problem = one.read()
     device = target.device_or_replayed(device)
     with target.connect(device=device, environment=environment) as client:

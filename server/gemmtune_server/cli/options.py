@@ -17,6 +17,8 @@ class BadOptions(GemmtuneError, ValueError):
 
 def option(flags: str, help: str, *short_flags: str, **settings: Any) -> Any:
     variable = "GEMMTUNE_" + flags.partition("/")[0].lstrip("-").replace("-", "_").upper()
+    if "min" in settings:
+        settings.setdefault("metavar", "N")
     return typer.Option(flags, *short_flags, help=help, envvar=variable, **settings)
 
 
@@ -65,7 +67,7 @@ MAX_ID = 2**63 - 1
 Json = Annotated[bool, option("--json", "Print one JSON document on standard output.")]
 Db = Annotated[
     str | None,
-    option("--db", "A database URL or SQLite file. [default: in ~/.local/share]", metavar="URL"),
+    option("--db", "A URL or SQLite file; by default in ~/.local/share/gemmtune.", metavar="URL"),
 ]
 Replay = Annotated[
     str | None,

@@ -28,7 +28,7 @@ def pin(
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Hold a problem to one kernel: its present winner, unless another is named."""
+    """Hold a problem to one kernel. That is its present winner, unless another is named."""
     if result_id and spec:
         raise BadOptions("give either --result or --spec, not both")
     request = pb.PinKernelRequest(

@@ -29,7 +29,7 @@ def diff(
     everything: Annotated[bool, option("--all", "List every difference.")] = False,
     as_json: Json = False,
 ) -> None:
-    """List what got slower between two environments or revisions, worst first."""
+    """List what got slower between two environments or revisions."""
     request = pb.DiffBestsRequest(
         device=target.device_or_replayed(device), before=_side(before), after=_side(after)
     )
@@ -75,7 +75,7 @@ def restore(
 
 
 def revision(target: Target, as_json: Json = False) -> None:
-    """Print the present revision, to freeze clients at or to restore later."""
+    """Print the present revision. Clients can freeze at it, and `restore` returns to it."""
     with target.connect() as client:
         present = client.service.call("ListResults", pb.ListResultsRequest(page_size=1)).revision
     if as_json:

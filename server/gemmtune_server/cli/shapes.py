@@ -19,7 +19,7 @@ _MAX_GPUS = 4096
 class OneProblem:
     shape: Annotated[
         list[str],
-        typer.Argument(metavar="MxNxK [FIELD=VALUE]...", help="Such as 16x4096x4096 bias=1."),
+        typer.Argument(metavar="MxNxK [FIELD=VALUE]", help="Such as 16x4096x4096 bias=1."),
     ]
     dtype: Annotated[str, option("--dtype", f"{_DTYPES}.", metavar="TYPE")] = "bf16"
 
@@ -32,7 +32,7 @@ class Workloads:
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="WORKLOAD...",
+            metavar="WORKLOAD",
             help="MxNxK, a model's folder or config.json, a shape list or a TunableOp file.",
         ),
     ] = None

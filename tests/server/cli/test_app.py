@@ -1,0 +1,93 @@
+"""What holds for every command."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+import typer
+
+from gemmtune_server.cli import app
+
+
+def commands(group):
+    for command in getattr(group, "commands", {}).values():
+        yield command
+        yield from commands(command)
+
+
+def test_every_option_has_its_variable_and_its_help():
+    for command in commands(typer.main.get_command(app._app())):
+        assert command.help
+        for option in (param for param in command.params if param.param_type_name == "option"):
+            assert option.envvar == "GEMMTUNE_" + option.opts[0][2:].upper().replace("-", "_")
+            assert option.help
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("tune -1x4096x4096", "m must be between 0 and"),
+        ("tune 16x99999999999x4096", "n must be between 0 and"),
+        ("tune 16x4096", "neither MxNxK"),
+        ("tune", "no workload"),
+        ("tune 1x8x8 --dtype int8", "unknown dtype 'int8'"),
+        ("tune 1x8x8 --device v100", "unknown device 'v100'"),
+        ("tune 1x8x8 --replay b300", "b300"),
+        ("tune 1x8x8 --effort heroic", "--effort"),
+        ("tune 1x8x8 --label team", "NAME=VALUE"),
+        ("tune 1x8x8 --no-wait", "--no-wait needs"),
+        ("shapes 1x8x8 --m 1,x", "--m takes whole numbers"),
+        ("shapes 1x8x8 --tp 0", "--tp"),
+        ("shapes 1x8x8 --tensor", "No such option"),
+        ("best 1x8x8 colour=red", "no field 'colour'"),
+        ("best 1x8x8 --server localhost:1 --db a.db", "either --server or --db"),
+        ("best 1x8x8 --db mysql://localhost/x", "SQLite or PostgreSQL"),
+        ("import absent.json", "absent.json"),
+        ("restore yesterday", "a revision is NUMBER"),
+        ("jobs --limit 3 show 1", "options go after the job"),
+        ("db prune --older-than 1", "there is no database"),
+        ("serve --no-workers --listen nowhere", "nowhere"),
+        ("serve --no-workers --listen 0.0.0.0:0", "--insecure"),
+        ("worker --replay h100", "--db"),
+        ("polish", "No such command"),
+    ],
+)
+def test_bad_input_exits_with_2_and_one_line(gemmtune, line, cause):
+    code, out, err = gemmtune(line)
+    assert (code, out, err.count("\n")) == (2, "", 1), err
+    assert cause in err
+
+
+def test_a_port_in_use_is_named(gemmtune):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        code, _, err = gemmtune(f"serve --no-workers --listen {address}")
+    assert code == 2 and address in err and "in use" in err
+
+
+def test_an_absent_service_is_a_failure_not_bad_input(gemmtune):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        code, _, err = gemmtune(f"best 1x8x8 --server 127.0.0.1:{unused.getsockname()[1]}")
+    assert (code, err.count("\n")) == (1, 1) and "unavailable" in err
+
+
+def python(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+
+def test_listing_shapes_loads_nothing_slow():
+    child = python(
+        "import sys; from gemmtune_server.cli.app import run; run(['shapes', '1x8x8']);"
+        "sys.exit(str({'sqlalchemy', 'dbos', 'cupy', 'numpy', 'torch'} & set(sys.modules)))"
+    )
+    assert child.stderr.endswith("set()\n")
+
+
+def test_a_plain_install_says_what_to_install():
+    child = python(
+        "import sys; sys.modules['typer'] = None; from gemmtune_server.cli import main; main()"
+    )
+    assert (child.returncode, child.stderr.count("\n")) == (1, 1)
+    assert "`server` extra" in child.stderr

@@ -1,0 +1,75 @@
+"""The commands that start workers of their own."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+COMMAND = (sys.executable, "-m", "gemmtune_server.cli")
+
+
+def without_a_gpu(*arguments):
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run([*COMMAND, *arguments], env=environment, capture_output=True, text=True)
+
+
+@contextmanager
+def started(line):
+    with subprocess.Popen([*COMMAND, *line.split()], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_without_a_gpu_the_demo_replays_and_a_second_run_tunes_nothing():
+    first, second = without_a_gpu("demo"), without_a_gpu("demo")
+    assert first.returncode == 0, first.stderr
+    assert first.stdout.count("bf16") == 12 and "12 tuned" in first.stderr
+    assert "replay" in first.stdout and "no output was checked" in first.stdout
+    assert "nothing is tuned" in second.stderr and second.stdout == first.stdout
+
+
+def test_without_a_gpu_tune_points_to_replay_and_doctor_fails():
+    tune = without_a_gpu("tune", "1x8x8")
+    assert (tune.returncode, tune.stderr.count("\n")) == (1, 1) and "--replay h100" in tune.stderr
+    doctor = without_a_gpu("doctor", "--json")
+    verdicts = {finding["check"]: finding["ok"] for finding in json.loads(doctor.stdout)}
+    assert (doctor.returncode, verdicts["GPUs"], verdicts["database"]) == (1, False, True)
+
+
+def test_serve_and_worker_make_a_fleet_behind_tokens(gemmtune, sqlite_url):
+    serve = f"serve --db {sqlite_url} --no-workers --listen 127.0.0.1:0"
+    tokens = "--read-token reader-0123456789 --write-token writer-0123456789"
+    with (
+        started(f"{serve} {tokens}") as server,
+        started(f"worker --db {sqlite_url} --replay h100") as worker,
+    ):
+        address = re.search(r"127\.0\.0\.1:\d+", server.stderr.readline())[0]
+        tune = f"tune 16x4096x4096 --replay h100 --server {address} --json --token"
+        assert gemmtune(tune, "reader-0123456789").code == 1
+        assert gemmtune(tune, "writer-0123456789").json["state"] == "succeeded"
+        for process in (worker, server):
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(60) == 0
+            assert "Traceback" not in process.stderr.read()
+
+
+def test_an_interrupt_cancels_an_embedded_job(gemmtune):
+    with started("tune 1x64x64 --replay h100 --device a10") as tune:
+        assert "No worker serves sm86" in tune.stderr.readline()
+        tune.send_signal(signal.SIGINT)
+        assert tune.wait(60) == 130
+        assert "Traceback" not in tune.stderr.read()
+    assert gemmtune("jobs --json").json[0]["state"] == "cancelled"
+
+
+@pytest.mark.gpu
+def test_doctor_launches_a_kernel_and_checks_it(gemmtune):
+    findings = json.loads(gemmtune("doctor --json").out)
+    assert [finding for finding in findings if not finding["ok"]] == []
