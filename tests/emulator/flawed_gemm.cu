@@ -74,7 +74,8 @@ extern "C" __global__ void flawed_gemm(const __grid_constant__ TensorMap a_map,
     const int row = 64 * rank + thread / 32 * 16 + thread % 32 / 4 + i / 2 % 2 * 8;
     const int column = i / 4 * 8 + thread % 4 * 2;
     const int slip = flaw == kMisalignedStore ? 1 : flaw == kPastOutput ? 2 : 0;
-    const auto added = ptx::shared<Vector<float, 2>>(flaw == kPastSharedMemory ? done + 8 : bias + 4 * column);
+    const SharedAddress own_bias = flaw == kPastSharedMemory ? done + 8 : bias + 4 * column;
+    const auto added = ptx::shared<Vector<float, 2>>(own_bias);
     *reinterpret_cast<Vector<float, 2>*>(args.d + row * WGMMA_N + column + slip) = {
         sums[i] + added[0], sums[i + 1] + added[1]};
   }

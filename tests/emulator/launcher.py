@@ -62,7 +62,9 @@ def guarded(array):
 
 
 def encode_tensor_map(tensor_map, operands):
-    """Refuses what cuTensorMapEncodeTiled would."""
+    """Refuses what cuTensorMapEncodeTiled would. None stands for a map that is not used."""
+    if tensor_map is None:
+        return bytes(TENSOR_MAP.size)
     matrix = getattr(operands, tensor_map.operand)
     element_bytes, swizzle_bytes = tensor_map.element_bytes, tensor_map.swizzle_bytes
     stride_bytes = matrix.stride * element_bytes

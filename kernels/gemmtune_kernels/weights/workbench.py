@@ -98,7 +98,7 @@ class Workbench:
 
 @contextmanager
 def workbench(array: Any) -> Iterator[Workbench]:
-    """A workbench where this array lies."""
+    """A workbench where this array lies. What it gives is then ready for use on any stream."""
     place = _Place.of(array)
     xp = import_module("numpy" if place.ordinal is None else "cupy")
     with ExitStack() as stack:
@@ -106,6 +106,7 @@ def workbench(array: Any) -> Iterator[Workbench]:
             stack.enter_context(xp.cuda.Device(place.ordinal))
             if place.library == "torch":
                 stack.enter_context(_as_guest_of_torch(xp, place.ordinal))
+            stack.callback(xp.cuda.get_current_stream().synchronize)
         yield Workbench(place, xp)
 
 
@@ -120,8 +121,5 @@ def _as_guest_of_torch(cupy: Any, ordinal: int) -> Iterator[None]:
         return cupy.cuda.MemoryPointer(memory, 0)
 
     torch.cuda.current_stream(ordinal).synchronize()  # The two may be on different streams.
-    try:
-        with cupy.cuda.using_allocator(allocate):
-            yield
-    finally:
-        cupy.cuda.get_current_stream().synchronize()
+    with cupy.cuda.using_allocator(allocate):
+        yield

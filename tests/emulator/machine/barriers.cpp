@@ -200,7 +200,7 @@ bool land_something() {
   if (land_remote_arrivals()) return true;
   auto& transfers = cluster.transfers;
   if (transfers.empty()) return false;
-  const auto awaited = std::find_if(transfers.begin(), transfers.end(), [](const Transfer& transfer) {
+  const auto awaited = std::ranges::find_if(transfers, [](const Transfer& transfer) {
     return mbarrier_at(transfer.barrier).waiters > 0;
   });
   const SharedAddress barrier = (awaited == transfers.end() ? transfers.begin() : awaited)->barrier;

@@ -30,6 +30,7 @@ struct Tiling {
 Tiling checked_tiling(const TensorMap& map, int column, SharedAddress box) {
   Tiling tiling;
   std::memcpy(&tiling, &map, sizeof tiling);
+  if (!tiling.box_bytes()) fail("the plan leaves this tensor map out");
   any_shared(box, tiling.box_bytes(), 128);
   if (column * tiling.element_bytes % 16) fail("a box at column %d is misaligned", column);
   return tiling;

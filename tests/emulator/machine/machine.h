@@ -22,7 +22,6 @@ const char* run(const Launch& launch);
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
 int cluster_rank();
-int cluster_index();
 SharedAddress shared_base();
 SharedAddress in_block(SharedAddress address, int rank);
 u8* own_shared(SharedAddress address, int bytes, int alignment);

@@ -59,12 +59,15 @@ std::string call_stack() {
   std::string offsets;
   for (int i = 0, count = backtrace(frames, 32); i < count; ++i) {
     if (!dladdr(frames[i], &frame) || frame.dli_fbase != kernel.dli_fbase) continue;
-    offsets += format(" %tx", static_cast<char*>(frames[i]) - 1 - static_cast<char*>(frame.dli_fbase));
+    // A return address may already belong to the next line.
+    offsets += format(" %llx", u64(frames[i]) - 1 - u64(frame.dli_fbase));
   }
   return "{" + offsets + "}";
 }
 
-int block_index(const Thread& thread) { return cluster.index * launch.cluster + thread.block->rank; }
+int block_index(const Thread& thread) {
+  return cluster.index * launch.cluster + thread.block->rank;
+}
 
 // Unlike swapcontext, these make no system call.
 __attribute__((noinline)) void jump(jmp_buf from, jmp_buf to) {
@@ -85,7 +88,7 @@ void fiber_main() {
   for (;;) {
     suspend();
     launch.kernel(launch.parameters);
-    if (!self->stores.operations.empty()) fail("exit while a TMA store may still read shared memory");
+    if (!self->stores.operations.empty()) fail("exit while a TMA store is in flight");
     if (!self->wgmmas.operations.empty()) fail("exit while a wgmma is in flight");
     self->exited = true;
     leave_barriers();
@@ -197,7 +200,9 @@ class FaultTrap {
     action.sa_sigaction = [](int signal, siginfo_t* info, void*) {
       fail("%s at %p", strsignal(signal), info->si_addr);
     };
-    for (int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) sigaction(signal, &action, &saved_[signal]);
+    for (int signal : {SIGSEGV, SIGBUS, SIGFPE, SIGILL}) {
+      sigaction(signal, &action, &saved_[signal]);
+    }
   }
   ~FaultTrap() {
     for (auto& [signal, action] : saved_) sigaction(signal, &action, nullptr);
@@ -222,7 +227,9 @@ void fail(const char* pattern, ...) {
   va_start(arguments, pattern);
   failure = vformat(pattern, arguments);
   va_end(arguments);
-  if (self) failure += format("\n  thread %d of block %d ", self->index, block_index(*self)) + call_stack();
+  if (self) {
+    failure += format("\n  thread %d of block %d ", self->index, block_index(*self)) + call_stack();
+  }
   self = nullptr;
   _longjmp(abandon_context, 1);
 }
@@ -251,7 +258,6 @@ void give_way() {
 }
 
 int cluster_rank() { return self->block->rank; }
-int cluster_index() { return cluster.index; }
 SharedAddress shared_base() { return in_block(kSharedStart, cluster_rank()); }
 
 SharedAddress in_block(SharedAddress address, int rank) {

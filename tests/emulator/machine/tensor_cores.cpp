@@ -87,7 +87,8 @@ void execute_mma(void* const* lanes) {
     const auto& own = lane_operands<Mma>(lanes, lane);
     unpack_a(own.element, own.a, lane, a);
     for (int i = 0; i < 4; ++i) {
-      b[i / 2 * 8 + lane % 4 * 2 + i % 2][lane / 4] = decode(own.element, own.b[i / 2] >> i % 2 * 16);
+      const int k = i / 2 * 8 + lane % 4 * 2 + i % 2;
+      b[k][lane / 4] = decode(own.element, own.b[i / 2] >> i % 2 * 16);
     }
   }
   multiply(a, b, 16, 8, [&](int lane) { return lane_operands<Mma>(lanes, lane).sums; });

@@ -6,17 +6,18 @@
 struct SumArgs {
   const u16* rows;
   const int* positions;
-  const void* weights;
+  const u16* weights;  // An fp32 weight is read as two halves.
   u16* out;
   i64 row_stride, out_stride;
   Element weight_type;
   int top_k, n, blocks_per_token;
 
+  // Without branches, which would make each load wait for the one before.
   DEVICE float weight(int choice) const {
-    if (weight_type == Element::kFp32) return static_cast<const float*>(weights)[choice];
-    const u16 bits = static_cast<const u16*>(weights)[choice];
-    return weight_type == Element::kBf16 ? ptx::low_to_float<Element::kBf16>(bits)
-                                         : ptx::low_to_float<Element::kFp16>(bits);
+    const int wide = weight_type == Element::kFp32;
+    const u32 low = weights[choice << wide], high = weights[(choice << wide) + wide];
+    const float as_fp16 = ptx::low_to_float<Element::kFp16>(low);
+    return weight_type == Element::kFp16 ? as_fp16 : __uint_as_float(high << 16 | low * wide);
   }
 };
 
@@ -32,25 +33,25 @@ extern "C" __global__ void weighted_sum(const __grid_constant__ SumArgs args) {
   const int end = (token + 1) * args.top_k;
   for (int first = token * args.top_k; first < end; first += kLoadsInFlight) {
     int rows[kLoadsInFlight];
+    float weights[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) rows[i] = first + i < end ? args.positions[first + i] : -1;
-
-    // An expert that lives elsewhere adds zero, whatever its weight.
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int choice = min(first + i, end - 1), row = args.positions[choice];
+      rows[i] = first + i < end ? row : -1;
+      weights[i] = args.weight(choice);
+    }
     Vector<u16, RUN> runs[kLoadsInFlight] = {};
-    float weights[kLoadsInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
       if (rows[i] >= 0) runs[i] = load_run<RUN>(args.rows + rows[i] * args.row_stride + column);
     }
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      if (rows[i] >= 0) weights[i] = args.weight(first + i);
-    }
-#pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
+      // An expert that lives elsewhere adds zero, even if its weight is not a number.
+      const float weight = rows[i] >= 0 ? weights[i] : 0.0f;
       const auto values = widened(runs[i]);
 #pragma unroll
-      for (int j = 0; j < RUN; ++j) sums[j] = fmaf(weights[i], values[j], sums[j]);
+      for (int j = 0; j < RUN; ++j) sums[j] = fmaf(weight, values[j], sums[j]);
     }
   }
 

@@ -5,7 +5,6 @@
 namespace ptx {
 
 using machine::cluster_arrive;
-using machine::cluster_index;
 using machine::cluster_rank;
 using machine::cluster_wait;
 using machine::in_block;

@@ -17,8 +17,8 @@ float low_to_float(u32 pair) {
 template <Element kHalf>
 u32 fma_pairs(u32 a, u32 b, u32 c) {
   const auto exact = [=](int shift) {
-    const double product = double(low_to_float<kHalf>(a >> shift)) * low_to_float<kHalf>(b >> shift);
-    return product + low_to_float<kHalf>(c >> shift);
+    const auto value = [=](u32 pair) -> double { return low_to_float<kHalf>(pair >> shift); };
+    return value(a) * value(b) + value(c);
   };
   return pack<kHalf>(exact(0), exact(16));
 }

@@ -24,7 +24,8 @@ void wgmma(float (&sums)[WGMMA_N / 2], u64 a, u64 b, u32 accumulate) {
 
 template <Element kHalf>
 void wgmma(float (&sums)[WGMMA_N / 2], u32 (&a)[4], u64 b, u32 accumulate) {
-  machine::wgmma_issue({kHalf, WGMMA_N, sums, accumulate != 0, b, true, 0, {a[0], a[1], a[2], a[3]}});
+  machine::wgmma_issue(
+      {kHalf, WGMMA_N, sums, accumulate != 0, b, true, 0, {a[0], a[1], a[2], a[3]}});
 }
 
 }  // namespace ptx

@@ -1,0 +1,106 @@
+"""Fixtures that run one test with the emulator and NumPy, and on a GPU with CuPy and PyTorch."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16, float8_e4m3fn
+
+from gemmtune_kernels.context import Context, Limits
+from gemmtune_kernels.device import CATALOGUE
+from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.plan import COUNTER_BYTES
+from gemmtune_kernels.runtime import arrays, devices
+from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
+from gemmtune_kernels.runtime.launcher import prepare
+from tests.emulator import emulate, guarded, launch
+
+OWN_KERNELS = Limits(families=tuple(kernel.family for kernel in FAMILIES))
+DTYPES = {"bf16": bfloat16, "fp16": np.float16, "fp32": np.float32, "e4m3": float8_e4m3fn}
+
+
+class Emulated(arrays.Framework):
+    """Stands in for a framework and its H100."""
+
+    name = "numpy"
+    put = staticmethod(guarded)
+    get = staticmethod(np.asarray)
+
+    def __init__(self, monkeypatch):
+        def launch_auxiliary(kernel, ordinal, stream, blocks, threads, arguments, **options):
+            if blocks:
+                shared_bytes = options.get("shared_bytes", 0)
+                launch(kernel.source, blocks, threads, arguments, shared_bytes=shared_bytes)
+
+        self.device_class = CATALOGUE["h100"]
+        monkeypatch.setattr(arrays, "_framework_of_type", lambda kind: self)
+        monkeypatch.setattr(devices, "gpu_info", lambda ordinal: self)
+        monkeypatch.setattr(AuxiliaryKernel, "launch", launch_auxiliary)
+
+    def view(self, array):
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        dtype = arrays._name(array.dtype)
+        return arrays.ArrayView(array.ctypes.data, array.shape, strides, dtype, 0)
+
+    def stream(self, ordinal):
+        return 0
+
+    def empty(self, shape, dtype, ordinal):
+        array = guarded(np.empty(shape, self.dtype(dtype)))
+        array.reshape(-1).view(np.uint8)[:] = 0xFE
+        return array
+
+    def dtype(self, dtype):
+        return DTYPES.get(dtype, dtype)
+
+    def multiply(self, problem, operands):
+        context = Context(self.device_class, problem)
+        spec = context.estimate(OWN_KERNELS)
+        workspace = np.zeros(max(spec.workspace_bytes, COUNTER_BYTES), np.uint8)
+        emulate(context.plan(spec), operands, workspace.ctypes.data)
+
+
+class OnGpu:
+    def multiply(self, problem, operands):
+        spec = Context(devices.gpu_info(0).device_class, problem).estimate(OWN_KERNELS)
+        prepare(spec, problem).launch(operands, 0)
+
+
+class CuPy(OnGpu):
+    def put(self, array):
+        array = np.ascontiguousarray(array).reshape(array.shape)
+        is_fp8 = array.dtype == float8_e4m3fn
+        return arrays.CUPY.module.asarray(array.view(np.uint8) if is_fp8 else array)
+
+    def get(self, array):
+        return array.get()
+
+
+class Torch(OnGpu):
+    def __init__(self, device):
+        self.torch = pytest.importorskip("torch")
+        self.device = device
+        if device == "cuda" and not self.torch.cuda.is_available():
+            pytest.skip("needs PyTorch for CUDA")
+
+    def put(self, array):
+        bits = self.torch.from_numpy(array.copy().view(f"i{array.itemsize}"))
+        return bits.view(getattr(self.torch, array.dtype.name)).to(self.device)
+
+    def get(self, tensor):
+        bits = tensor.view(getattr(self.torch, f"int{8 * tensor.itemsize}"))
+        return bits.cpu().numpy().view(str(tensor.dtype).removeprefix("torch."))
+
+
+BACKENDS = ["numpy", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "cuda"))]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """`put` and `get` move NumPy arrays to the backend and back."""
+    if request.param == "numpy":
+        return Emulated(monkeypatch)
+    return CuPy() if request.param == "cupy" else Torch(request.param)
+
+
+every_library = pytest.mark.parametrize("backend", [*BACKENDS, "cpu"], indirect=True)
+"""For tests that launch nothing, which PyTorch's CPU tensors can take as well."""
+emulator_only = pytest.mark.parametrize("backend", ["numpy"], indirect=True)

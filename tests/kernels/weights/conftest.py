@@ -1,0 +1,1 @@
+from tests.emulator.backends import backend  # noqa: F401
