@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from threading import Lock
+from concurrent.futures import Future
+from queue import SimpleQueue
+from threading import Lock, Thread
 
 from gemmtune_kernels.device import HOPPER_ARCH
 from gemmtune_kernels.errors import CompileError
@@ -13,6 +14,8 @@ from gemmtune_kernels.runtime.cubin import Cubin
 from gemmtune_kernels.runtime.sources import digest, read_with_headers
 
 FIXED_OPTIONS = ("--std=c++17", "--ptxas-options=-v")
+_MOST_CHILDREN = 16
+"""A container often sees far more cores than it may use."""
 
 
 def compile_kernel(source: KernelSource, arch: int) -> Cubin:
@@ -26,7 +29,7 @@ def compile_kernel(source: KernelSource, arch: int) -> Cubin:
 
 
 def compile_later(source: KernelSource, arch: int) -> Future[Cubin]:
-    """Compile in a child process. As many run at once as there are cores."""
+    """Compile in a child process. One runs on each core."""
     program = _program(source, arch)
     key = _key(program)
     if cubin := cache.read(key):
@@ -67,15 +70,19 @@ def _build(key: str, program: nvrtc.Program, run: Callable[[nvrtc.Program], Cubi
 
 
 class _Background:
-    """The compilations that are queued or running. Each thread only waits for a child."""
+    """The compilations that are queued or running. Each thread only waits for a child.
+
+    They are daemons, unlike an executor's, so that a long queue cannot hold up the process's exit.
+    """
 
     def __init__(self) -> None:
         self._start_afresh()
         os.register_at_fork(after_in_child=self._start_afresh)
 
     def _start_afresh(self) -> None:
-        self._threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), "gemmtune-compile")
+        self._queue: SimpleQueue[tuple[str, nvrtc.Program]] = SimpleQueue()
         self._futures: dict[str, Future[Cubin]] = {}
+        self._unstarted_threads = min(len(os.sched_getaffinity(0)), _MOST_CHILDREN)
         self._lock = Lock()
 
     def find(self, key: str) -> Future[Cubin] | None:
@@ -85,10 +92,23 @@ class _Background:
         with self._lock:
             future = self.find(key)
             if future is None:
-                future = self._threads.submit(_build, key, program, nvrtc.compile_in_child)
-                self._futures[key] = future
-                future.add_done_callback(lambda _: self._futures.pop(key))
+                future = self._futures[key] = Future()
+                self._queue.put((key, program))
+                if self._unstarted_threads:
+                    self._unstarted_threads -= 1
+                    Thread(target=self._work, name="gemmtune-compile", daemon=True).start()
             return future
+
+    def _work(self) -> None:
+        while True:
+            key, program = self._queue.get()
+            future = self._futures[key]
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(_build(key, program, nvrtc.compile_in_child))
+                except Exception as error:
+                    future.set_exception(error)
+            del self._futures[key]
 
 
 _background = _Background()

@@ -144,7 +144,7 @@ class Matmul:
         self, algorithm: Algorithm, operands: Operands, workspace: int, size_bytes: int, stream: int
     ) -> None:
         self._point_at(operands)
-        self._scalars[:] = operands.alpha, operands.beta if self._reads_c else 0.0
+        self._scalars[:] = [operands.alpha, operands.beta if self._reads_c else 0.0]
         alpha = ctypes.addressof(self._scalars)
         a, b = (operands.b, operands.a) if self._transposed else (operands.a, operands.b)
         c = operands.c if self._reads_c else operands.d

@@ -78,6 +78,7 @@ def compile_in_child(program: Program) -> Cubin:
         [sys.executable, "-P", "-m", __name__, load_nvidia_dynamic_lib("nvrtc").abs_path],
         input=pickle.dumps(tuple(program)),
         capture_output=True,
+        start_new_session=True,  # A Ctrl-C must not pass for a kernel that does not compile.
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
     if child.returncode:

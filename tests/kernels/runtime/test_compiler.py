@@ -101,6 +101,15 @@ def test_processes_that_race_leave_one_whole_entry(cubins):
     assert len(list(cubins.iterdir())) == 1
 
 
+def test_a_long_queue_does_not_hold_up_the_exit(cubins):
+    script = (
+        "from gemmtune_kernels.runtime.compiler import KernelSource, compile_later\n"
+        f"for i in range(200): compile_later(KernelSource({PROBES!r}, '', (('VALUE', i),)), 90)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert len(list(cubins.glob("*"))) < 200
+
+
 @pytest.mark.parametrize("build", [compile_kernel, lambda *given: compile_later(*given).result()])
 def test_a_refusal_carries_the_log(tmp_path, build):
     (tmp_path / "broken.cu").write_text("__global__ void k() { undeclared(); }")
