@@ -53,19 +53,20 @@ class Demand:
         """Returns those that need tuning and found no room."""
         with exclusive(self._database) as connection:  # Other servers hear of the same misses.
             newest = rollouts.newest_environments(connection)[device.name]
-            # With the newest environment gone, any result would be stale: then only fill gaps.
             up_to_date = roster.count_serving(connection, device.name, newest.name)
-            target = newest if up_to_date else None
-            mixed = up_to_date < roster.count_serving(connection, device.name)
-            settled = {*bests.fresh_results(connection, device, list(problems), target)}
-            settled |= _in_hand(connection, device, problems)
+            upgrading = up_to_date < roster.count_serving(connection, device.name)
+            ours = sa.and_(
+                tasks.c.device_class == device.name, tasks.c.environment.in_(("", newest.name))
+            )
+            settled = {*bests.fresh_results(connection, device, problems, newest)}
+            settled |= _in_hand(connection, ours, problems)
             needed = [problem for problem in problems if (problem.key, problem.m) not in settled]
-            room = max(0, self._max_queued - _count_queued(connection, device))
+            room = max(0, self._max_queued - _count_queued(connection, ours))
             if chosen := needed[:room]:
                 request = JobRequest(
                     devices=[device],
                     problems=chosen,
-                    environment=target.name if target and mixed else "",
+                    environment=newest.name if upgrading else "",
                     priority=PRIORITY,
                     labels=LABELS,
                 )
@@ -74,7 +75,7 @@ class Demand:
 
 
 def _in_hand(
-    connection: sa.Connection, device: DeviceClass, problems: Collection[Problem]
+    connection: sa.Connection, among: sa.ColumnElement[bool], problems: Collection[Problem]
 ) -> set[tuple[str, int]]:
     """The key and m of each task that is unfinished, or came to nothing a short while ago."""
     resting = sa.and_(
@@ -82,17 +83,17 @@ def _in_hand(
         tasks.c.finished_at > now(connection) - _REST_S,
     )
     query = sa.select(tasks.c.problem_key, tasks.c.m).where(
-        tasks.c.device_class == device.name,
+        among,
         tasks.c.problem_key.in_({problem.key for problem in problems}),
         sa.or_(tasks.c.finished_at.is_(None), resting),
     )
     return {(key, m) for key, m in connection.execute(query)}
 
 
-def _count_queued(connection: sa.Connection, device: DeviceClass) -> int:
+def _count_queued(connection: sa.Connection, among: sa.ColumnElement[bool]) -> int:
     query = sa.select(sa.func.count()).where(
         tasks.c.state.in_(UNFINISHED),
-        tasks.c.device_class == device.name,
+        among,
         tasks.c.priority == PRIORITY,
     )
     return connection.execute(query).scalar_one()

@@ -51,6 +51,7 @@ class Heartbeat:
         with exclusive(self._database) as connection:
             survives = roster.is_alive(now(connection)) if silence_counts else roster.PRESENT
             claims.release_orphans(connection, survives)
+            roster.lead_if_newest(connection, self._worker, survives)
             gone = holders.difference(connection.scalars(sa.select(workers.c.id).where(survives)))
         if gone:
             self._queue.recover(gone)

@@ -73,6 +73,15 @@ def beat(connection: sa.Connection, worker: Identity, lost_after_s: float, **new
     )
 
 
+def lead_if_newest(
+    connection: sa.Connection, worker: Identity, survives: sa.ColumnElement[bool]
+) -> None:
+    """The newest worker of a class decides what is stale, so withdrawing a canary undoes it."""
+    peers = sa.select(workers.c.id).where(workers.c.device_class == worker.device.name, survives)
+    if connection.scalar(peers.order_by(workers.c.started_at.desc()).limit(1)) == worker.id:
+        rollouts.register_environment(connection, worker.device, worker.environment)
+
+
 def is_alive(moment: float) -> sa.ColumnElement[bool]:
     return sa.and_(PRESENT, workers.c.expires_at > moment)
 

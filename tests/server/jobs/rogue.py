@@ -20,12 +20,14 @@ extern "C" __global__ void overrun(int*) {
 class RogueKernel:
     workspace_bytes = 0
 
-    def __init__(self, name):
+    def __init__(self, name, stream):
+        self._stream = stream
         self._kernel = cupy.RawKernel(SOURCE, name)
         self._kernel.compile()
 
     def launch(self, operands, stream, workspace):
-        self._kernel((1,), (1,), (cupy.uint64(16),), stream=cupy.cuda.ExternalStream(stream))
+        with self._stream:
+            self._kernel((1,), (1,), (cupy.uint64(16),))
 
 
 class RogueGpu(CudaGpu):
@@ -48,5 +50,5 @@ class RogueGpu(CudaGpu):
             if not self.script.events(event):
                 self.script.note(event, spec)
             if self.script.events(event, spec):
-                return RogueKernel(self.action)
+                return RogueKernel(self.action, self.stream)
         return super().load(problem, spec)

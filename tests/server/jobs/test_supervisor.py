@@ -15,6 +15,7 @@ from tests.server.jobs.harness import (
     finish,
     has_exited,
     layer,
+    on_postgres,
     on_sqlite,
     states,
     stored,
@@ -67,6 +68,7 @@ def test_a_job_survives_sigkill_and_then_sigterm_drains(jobs, script, start_proc
     assert not script.events("try", left)
 
 
+@on_postgres
 def test_a_task_that_kills_its_worker_fails_after_three_tries(jobs, script):
     deadly, harmless = layer(1, 2)
     script.order(deadly, "kill_worker")
