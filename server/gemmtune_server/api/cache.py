@@ -107,16 +107,16 @@ class KernelCache:
         async with self._refreshing:
             try:
                 revision, updates = await asyncio.to_thread(self._read, self.revision)
+                if revision != self.revision:
+                    await self._advance(revision, updates)
             except Exception as error:  # Whatever is wrong with the database, lookups go on.
                 if not self._cut_off:
                     logger.warning("answering from memory alone: %s", describe(error))
                 self._cut_off = True
-                return
-            if self._cut_off:
-                logger.warning("the database is back")
-            self._cut_off = False
-            if revision != self.revision:
-                await self._advance(revision, updates)
+            else:
+                if self._cut_off:
+                    logger.warning("the database is back")
+                self._cut_off = False
 
     async def _advance(self, revision: Revision, updates: Mapping[str, Update]) -> None:
         async with self._changing:

@@ -18,6 +18,7 @@ from google.protobuf.message import DecodeError, Message
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_server.api.errors import InvalidRequest, status_of
 from gemmtune_server.api.security import Security
+from gemmtune_server.store.database import OUTAGES, describe
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,8 @@ def _handler(rpc: Any, method: Callable[[Any], Any], security: Security) -> grpc
         code, details = status_of(error)
         if code is grpc.StatusCode.INTERNAL:
             logger.error("%s failed", rpc.name, exc_info=error)
+        elif isinstance(error, OUTAGES):
+            logger.warning("%s failed: %s", rpc.name, describe(error))
         await context.abort(code, details)
 
     async def unary(payload: bytes, context: grpc.aio.ServicerContext) -> Any:

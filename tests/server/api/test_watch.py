@@ -5,13 +5,25 @@ import pytest
 
 from gemmtune import _wire as wire
 from gemmtune._index import Revision, Update
+from gemmtune._wire_results import encode_result
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune.v1.tuner_pb2_grpc import TunerServiceStub
 from gemmtune_server.api import watchers
 from gemmtune_server.api.errors import WatchRefused
 from gemmtune_server.store import maintenance
 from gemmtune_server.store.schema import bests, state
 from tests.server.api.calls import look_up, refused, watch
-from tests.server.samples import H200, NEW, OLD, PROBLEM, eventually, record, start_worker
+from tests.server.samples import (
+    H100,
+    H200,
+    NEW,
+    OLD,
+    PROBLEM,
+    eventually,
+    record,
+    start_worker,
+    tune_result,
+)
 
 
 def times(part):
@@ -114,6 +126,25 @@ def test_watchers_are_limited_and_free_their_place(connect, monkeypatch):
             return None
 
     eventually(admitted)
+
+
+def test_a_watcher_that_stops_reading_is_dropped_and_can_resume(database, serve, monkeypatch):
+    monkeypatch.setattr(watchers, "MAX_BACKLOG", 1)
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    with grpc.insecure_channel(serve().address, small_window) as channel:
+        stub = TunerServiceStub(channel)
+        stream = watch(stub)
+        seen = next(stream).revision
+        flood = [
+            encode_result(tune_result(), device=H100.name, environment=f"environment {number}")
+            for number in range(1003)
+        ]
+        for batch in (flood[:-3], flood[-3:-2], flood[-2:-1], flood[-1:]):
+            stub.ImportResults(pb.ImportResultsRequest(results=batch))
+        with refused("RESOURCE_EXHAUSTED", "fell behind"):
+            for part in stream:
+                seen = part.revision if part.HasField("revision") else seen
+        assert (seen.number, len(next(watch(stub, after=seen)).bests)) == (1000, 3)
 
 
 def test_a_watcher_that_falls_behind_is_dropped_alone():
