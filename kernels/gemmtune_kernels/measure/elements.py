@@ -27,7 +27,7 @@ def bits_dtype(element: Element) -> numpy.dtype[Any]:
 
 
 def float_info(element: Element) -> Any:
-    return ml_dtypes.finfo(_FLOATS[element])
+    return ml_dtypes.finfo(_FLOATS[element])  # type: ignore[no-untyped-call]
 
 
 def encode(values: Array, element: Element) -> Array:

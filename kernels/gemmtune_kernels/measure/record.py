@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gemmtune_kernels.context import Context, Limits
+from gemmtune_kernels.context import Context
 from gemmtune_kernels.errors import GemmtuneError
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.measure.criteria import IterationCount
@@ -48,8 +48,7 @@ def record(gpu: Gpu, problems: Sequence[Problem], rounds: int) -> Iterator[Recor
 
 
 def _own_specs(gpu: Gpu, problem: Problem) -> list[LaunchSpec]:
-    candidates = Context(gpu.device_class, problem).candidates(Limits())
-    estimates_us = {spec: time_us for spec, time_us in candidates if not is_library(spec)}
+    estimates_us = dict(Context(gpu.device_class, problem).candidates())
     return shortlist(estimates_us, REACH[Effort.EXHAUSTIVE])
 
 

@@ -181,11 +181,13 @@ class Trial:
         return Bounded(x, output_tolerance(x, error, p.out_dtype))
 
     def _token_values(self, tile: Tile) -> Array:
-        bits, rows = self.a.matrix(tile.group), tile.rows
-        if self.indices is None or self._gathered is None:
+        bits = self.a.matrix(tile.group)
+        if self._gathered is None:
+            rows: slice | Array = tile.rows
             bits = bits[rows]
         else:
-            bits, rows = bits.take(self.indices[rows], axis=0), self._gathered[rows]
+            rows = self._gathered[tile.rows]
+            bits = bits.take(self._memory.xp.asarray(rows), axis=0)
         values = self._memory.decode(bits, self.problem.a_dtype)
         return values * self.u.of(rows) if self.u else values
 

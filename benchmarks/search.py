@@ -1,0 +1,221 @@
+"""How well and how fast the search tunes: `python -m benchmarks.search [SECTION ...]`.
+
+picks      the default effort's winner against the exhaustive one's and cuBLAS, timed afresh,
+           and how long tuning takes once its kernels are compiled
+cold       the 8B set at 20 values of m, in a new process whose compile caches are empty
+estimates  untuned answers against cuBLAS, on layers that the cost model was not fitted to
+memory     GPU and host memory while one process tunes many problems
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from gemmtune_kernels.context import Context
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.measure.criteria import IterationCount
+from gemmtune_kernels.measure.gpu import Gpu, unwatched
+from gemmtune_kernels.measure.replay import ReplayGpu
+from gemmtune_kernels.measure.search import anticipate, tune
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.runtime.devices import free_bytes
+from gemmtune_kernels.spec import LaunchSpec
+from gemmtune_kernels.tuning import Effort, TuneRequest
+
+Layers = Sequence[tuple[int, int]]
+Figures = dict[str, Any]
+
+LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+DENSE = [*LLAMA_8B, (1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)]
+UNFITTED = [(4608, 3584), (3584, 18944), (5120, 5120), (2112, 7168), (2880, 4096), (16384, 2048)]
+SUITE_M = [1, 16, 64, 256, 1024, 4096]
+TWENTY_M = [
+    1,
+    2,
+    4,
+    8,
+    16,
+    24,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
+    256,
+    384,
+    512,
+    768,
+    1024,
+    1536,
+    2048,
+    4096,
+]
+FRESH_ROUNDS = 15
+LOOK_AHEAD = 4
+
+
+def picks(gpu: Gpu, options: argparse.Namespace) -> Figures:
+    dense = grid(DENSE[: options.layers], options.m)
+    problems = list(gpu.recording.races) if isinstance(gpu, ReplayGpu) else dense
+    anticipate(gpu, (TuneRequest(problem=p, effort=Effort.EXHAUSTIVE) for p in problems))
+    rows = []
+    for problem in problems:
+        # The exhaustive search goes first, and so leaves the compile cache warm.
+        exhaustive = tune(gpu, TuneRequest(problem=problem, effort=Effort.EXHAUSTIVE))
+        started = time.perf_counter()
+        default = tune(gpu, TuneRequest(problem=problem))
+        tuning_s = time.perf_counter() - started
+        times_us = time_afresh(gpu, problem, [default.spec, exhaustive.spec, DEFAULT_SPEC])
+        rows.append(
+            report(
+                problem=str(problem),
+                time_us=times_us[default.spec],
+                behind_exhaustive=times_us[default.spec] / times_us[exhaustive.spec] - 1,
+                over_cublas=times_us[DEFAULT_SPEC] / times_us[default.spec],
+                tuning_s=tuning_s,
+                exhaustive_s=exhaustive.elapsed_s,
+                spec=str(default.spec),
+                exhaustive_spec=str(exhaustive.spec),
+                disturbance=default.conditions.disturbance,
+            )
+        )
+    summary = report(
+        mean_behind_exhaustive=statistics.fmean(row["behind_exhaustive"] for row in rows),
+        worst_behind_exhaustive=max(row["behind_exhaustive"] for row in rows),
+        **against_cublas(rows),
+        median_tuning_s=statistics.median(row["tuning_s"] for row in rows),
+    )
+    return summary | {"rows": rows}
+
+
+def cold(gpu: Gpu, options: argparse.Namespace) -> Figures:
+    spawn = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, spawn) as process:
+        return report(**process.submit(tune_from_cold, folder).result())
+
+
+def tune_from_cold(cache_folder: str) -> Figures:
+    """Timed from before CuPy is imported, and looking a few problems ahead as a worker does."""
+    os.environ.update(GEMMTUNE_CACHE_DIR=cache_folder, CUPY_CACHE_DIR=f"{cache_folder}/cupy")
+    started = time.perf_counter()
+    gpu = open_gpu(None)
+    requests = [TuneRequest(problem=problem) for problem in grid(LLAMA_8B, TWENTY_M)]
+    for index, request in enumerate(requests):
+        anticipate(gpu, requests[index : index + 1 + LOOK_AHEAD])
+        tune(gpu, request)
+    return {"problems": len(requests), "total_s": time.perf_counter() - started}
+
+
+def estimates(gpu: Gpu, options: argparse.Namespace) -> Figures:
+    problems = grid(UNFITTED[: options.layers], options.m)
+    guesses = {problem: Context(gpu.device_class, problem).estimate() for problem in problems}
+    for problem, spec in guesses.items():
+        gpu.compile_ahead(problem, [] if spec == DEFAULT_SPEC else [spec])
+    rows = []
+    for problem, spec in guesses.items():
+        times_us = time_afresh(gpu, problem, [spec, DEFAULT_SPEC])
+        ratio = times_us[DEFAULT_SPEC] / times_us[spec]
+        rows.append(report(problem=str(problem), over_cublas=ratio, spec=str(spec)))
+    return report(**against_cublas(rows)) | {"rows": rows}
+
+
+def memory(gpu: Gpu, options: argparse.Namespace) -> Figures:
+    """Every problem is new. Readings follow the same one, so that the weights held are alike."""
+    per_step = max(options.problems // 10, 1)
+    rows = []
+    for step in range(10):
+        for index in range(step * per_step, (step + 1) * per_step):
+            problem = Problem(1 + index % 16, 8192 + 64 * (index // 16), 4096)
+            tune(gpu, TuneRequest(problem=problem, effort=Effort.QUICK))
+        tune(gpu, TuneRequest(problem=Problem(16, 4096, 4096), effort=Effort.QUICK))
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        rows.append(
+            report(
+                problems=(step + 1) * per_step,
+                gpu_free_mib=free_bytes() / 2**20,
+                host_mib=resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20,
+            )
+        )
+    summary = report(
+        gpu_growth_mib=rows[0]["gpu_free_mib"] - rows[-1]["gpu_free_mib"],
+        host_growth_mib=rows[-1]["host_mib"] - rows[0]["host_mib"],
+    )
+    return summary | {"rows": rows}
+
+
+def time_afresh(gpu: Gpu, problem: Problem, specs: Iterable[LaunchSpec]) -> dict[LaunchSpec, float]:
+    distinct = list(dict.fromkeys(specs))
+    with gpu.track(problem, unwatched) as track:
+        for spec in distinct:
+            track.check(spec)
+        timings = track.race(distinct, IterationCount(FRESH_ROUNDS))
+    return {spec: timing.median_us for spec, timing in timings.items()}
+
+
+def against_cublas(rows: Sequence[Figures]) -> Figures:
+    ratios = [row["over_cublas"] for row in rows]
+    return {"over_cublas": statistics.geometric_mean(ratios), "worst_over_cublas": min(ratios)}
+
+
+def grid(layers: Layers, m_values: Sequence[int]) -> list[Problem]:
+    return [Problem(m, n, k) for n, k in layers for m in m_values]
+
+
+def report(**figures: Any) -> Figures:
+    shown = (
+        f"{name}={value:.3f}" if isinstance(value, float) else f"{name}={value}"
+        for name, value in figures.items()
+        if value != ""
+    )
+    print("  ".join(shown), flush=True)
+    return figures
+
+
+def open_gpu(replay: str | None) -> Gpu:
+    if replay:
+        return ReplayGpu(replay)
+    from gemmtune_kernels.measure.cuda_gpu import CudaGpu  # Imports CuPy.
+
+    return CudaGpu()
+
+
+SECTIONS: dict[str, Callable[[Gpu, argparse.Namespace], Figures]] = {
+    section.__name__: section for section in (picks, cold, estimates, memory)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="all by default")
+    parser.add_argument("--m", nargs="+", type=int, default=SUITE_M, help="for picks and estimates")
+    parser.add_argument("--layers", type=int, help="only the first few, for picks and estimates")
+    parser.add_argument("--problems", type=int, default=1000, help="for memory")
+    parser.add_argument("--replay", metavar="RECORDING", help="run picks alone, on a recording")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    options = parser.parse_args()
+    possible = ["picks"] if options.replay else list(SECTIONS)
+    if not set(options.sections) <= set(possible):
+        parser.error(f"choose among {', '.join(possible)}")
+
+    gpu = open_gpu(options.replay)
+    results = report(card=gpu.name, environment=gpu.environment.name)
+    for name in options.sections or possible:
+        print(f"\n{name}")
+        results[name] = SECTIONS[name](gpu, options)
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

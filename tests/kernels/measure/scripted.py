@@ -1,0 +1,62 @@
+"""A GPU whose timings and mishaps a test dictates. Unless told, a spec takes its estimated time."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+from gemmtune_kernels.context import Context
+from gemmtune_kernels.device import CATALOGUE
+from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.measure.gpu import Rejected
+from gemmtune_kernels.tuning import Conditions, Environment, Timing
+
+HEURISTIC = replace(DEFAULT_SPEC, params=(("algorithm", 1),))
+
+
+class ScriptedGpu:
+    device_class = CATALOGUE["h100"]
+    name = uuid = "scripted"
+    environment = Environment(
+        "scripted",
+        tuple((name, f"{name} digest") for name in ("cublaslt", *(f.family for f in FAMILIES))),
+    )
+
+    def __init__(self, problem):
+        self.times_us = dict(Context(self.device_class, problem).candidates())
+        self.ranked = list(self.times_us)
+        self.best_us = min(self.times_us.values())
+        self.times_us |= {DEFAULT_SPEC: 1.6 * self.best_us, HEURISTIC: 1.5 * self.best_us}
+        self.library = [DEFAULT_SPEC, HEURISTIC]
+        self.noise = 0.0
+        self.slowdown_per_race = 0.0
+        self.fates = {}
+        """By spec and m, where None stands for the problem's own."""
+        self.uncapturable = set()
+        self.disturbances = []
+        self.compiled, self.checks, self.races = [], [], []
+
+    def compile_ahead(self, problem, specs):
+        self.compiled += specs
+
+    def track(self, problem, watch):
+        return nullcontext(self)
+
+    def library_specs(self):
+        return self.library
+
+    def check(self, spec, m=None):
+        self.checks.append((spec, m))
+        if fate := self.fates.get((spec, m)):
+            raise Rejected(fate, "as scripted")
+        return 0.5 if m is None else 0.6
+
+    def race(self, specs, criterion):
+        assert all((spec, None) in self.checks for spec in specs), "raced before it ran alone"
+        factor = 1 + self.slowdown_per_race * len(self.races)
+        times_us = {s: self.times_us[s] * factor for s in specs if s not in self.uncapturable}
+        spread = (1, 1 - self.noise, 1 + self.noise)
+        self.races.append({s: Timing(*(t * x for x in spread), 3) for s, t in times_us.items()})
+        return self.races[-1]
+
+    def conditions(self):
+        return Conditions(disturbance=self.disturbances.pop(0) if self.disturbances else "")

@@ -1,0 +1,190 @@
+from dataclasses import replace
+
+import pytest
+
+from gemmtune_kernels.buckets import served_range
+from gemmtune_kernels.errors import InfeasibleSpec, InvalidProblem
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.measure.search import anticipate, checkpoints, tune
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.tuning import Candidate, Effort, Fate, TuneRequest
+from tests.kernels.measure.scripted import HEURISTIC, ScriptedGpu
+
+PROBLEM = Problem(64, 4096, 4096)
+
+
+@pytest.fixture
+def gpu():
+    """Its first-ranked spec is clearly the fastest."""
+    gpu = ScriptedGpu(PROBLEM)
+    gpu.times_us[gpu.ranked[0]] *= 0.9
+    return gpu
+
+
+def search(gpu, **options):
+    return tune(gpu, TuneRequest(problem=PROBLEM, **options))
+
+
+def candidate(result, spec):
+    return next(each for each in result.candidates if each.spec == spec)
+
+
+def tried(gpu):
+    return [spec for spec, m in gpu.checks if m is None]
+
+
+def test_the_fastest_wins_with_its_time_from_the_final(gpu):
+    gpu.slowdown_per_race = 0.2
+    result = search(gpu)
+    final = gpu.races[-1]
+    assert result.spec == gpu.ranked[0]
+    assert (result.timing, result.baseline) == (final[result.spec], final[DEFAULT_SPEC])
+    assert all(each.timing == final[each.spec] for each in result.runners_up)
+    assert (result.fingerprint, result.error) == (f"{result.spec.family} digest", 0.6)
+
+
+def test_every_candidate_is_accounted_for_and_the_field_narrows(gpu):
+    result = search(gpu)
+    assert {each.spec for each in result.candidates} >= {*gpu.ranked, *gpu.library}
+    assert all(each.reason or each.timing for each in result.candidates)
+    assert len(gpu.ranked) > len(gpu.races[0]) > len(gpu.races[1]) > len(gpu.races[2])
+
+
+def test_more_effort_tries_more(gpu):
+    counts = []
+    for effort in Effort:
+        gpu.checks.clear()
+        search(gpu, effort=effort)
+        counts.append(len(tried(gpu)))
+    assert counts[0] < counts[1] < counts[2]
+
+
+def test_a_setting_that_the_model_underrates_is_found_through_its_sibling(gpu):
+    search(gpu)
+    latecomer = next(spec for spec in gpu.races[1] if spec not in gpu.races[0])
+    gpu.times_us[latecomer] = gpu.best_us / 2
+    assert search(gpu).spec == latecomer
+
+
+@pytest.mark.parametrize("library_factor", [0.3, 3])
+def test_the_best_of_both_kinds_is_verified_and_kept(gpu, library_factor):
+    gpu.times_us[HEURISTIC] = library_factor * gpu.best_us
+    gpu.times_us[DEFAULT_SPEC] = 1.1 * gpu.times_us[HEURISTIC]
+    result = search(gpu)
+    kept = {result.spec, *(each.spec for each in result.runners_up)}
+    assert kept >= {gpu.ranked[0], HEURISTIC}
+    assert {(spec, m) for spec in kept for m in checkpoints(PROBLEM.m)} <= set(gpu.checks)
+
+
+def test_limited_families_give_their_best_and_still_a_baseline(gpu):
+    gpu.times_us[DEFAULT_SPEC] = gpu.best_us / 2
+    result = search(gpu, families=("portable",), incumbent=DEFAULT_SPEC)
+    best_us = min(t for spec, t in gpu.times_us.items() if spec.family == "portable")
+    assert {result.spec.family, *(each.spec.family for each in result.runners_up)} == {"portable"}
+    assert result.timing.median_us == pytest.approx(best_us, rel=0.005)
+    assert result.baseline.median_us == gpu.best_us / 2
+
+
+@pytest.mark.parametrize("m", [None, *checkpoints(PROBLEM.m)])
+def test_a_fast_kernel_that_is_wrong_anywhere_never_wins(gpu, m):
+    wrong = gpu.ranked[0]
+    gpu.fates[wrong, m] = Fate.WRONG
+    result = search(gpu, incumbent=wrong)
+    assert wrong not in (result.spec, *(each.spec for each in result.runners_up))
+    assert candidate(result, wrong).fate is Fate.WRONG
+    assert result.timing.median_us < 1.05 * gpu.best_us
+
+
+def test_a_kernel_that_merely_refuses_another_m_may_win(gpu):
+    gpu.fates[gpu.ranked[0], 49] = Fate.INFEASIBLE
+    assert search(gpu).spec == gpu.ranked[0]
+
+
+def test_a_wrong_default_is_the_baseline_and_not_the_winner(gpu):
+    gpu.times_us[DEFAULT_SPEC] = gpu.best_us / 2
+    gpu.fates[DEFAULT_SPEC, None] = Fate.WRONG
+    result = search(gpu)
+    assert (result.spec, result.baseline.median_us) == (gpu.ranked[0], gpu.best_us / 2)
+
+
+def test_a_kernel_that_cannot_be_captured_never_wins(gpu):
+    gpu.uncapturable.add(gpu.ranked[0])
+    assert candidate(search(gpu), gpu.ranked[0]).fate is Fate.FAILED
+
+
+def test_a_casualty_is_reported_and_not_run_again(gpu):
+    casualties = tuple(
+        Candidate(spec, Fate.FAULTED, "illegal address") for spec in (gpu.ranked[0], DEFAULT_SPEC)
+    )
+    result = search(gpu, casualties=casualties, incumbent=gpu.ranked[0])
+    assert not {gpu.ranked[0], DEFAULT_SPEC} & set(tried(gpu))
+    assert candidate(result, gpu.ranked[0]).reason == "illegal address"
+    assert result.baseline is None
+
+
+def test_the_search_goes_past_its_shortlist_for_anything_right(gpu):
+    gpu.library = []
+    gpu.fates = {(spec, None): Fate.WRONG for spec in gpu.ranked[:-1]}
+    assert search(gpu, effort=Effort.QUICK).spec == gpu.ranked[-1]
+
+    gpu.fates[gpu.ranked[-1], 64] = Fate.WRONG
+    with pytest.raises(InfeasibleSpec, match=rf"{len(gpu.ranked)} wrong \(.*as scripted"):
+        search(gpu)
+
+
+def test_a_problem_that_nothing_can_run_is_refused_with_the_reason(gpu):
+    with pytest.raises(InfeasibleSpec, match="the families are"):
+        search(gpu, families=("cutlass",))
+    with pytest.raises(InvalidProblem, match="nothing to tune"):
+        tune(gpu, TuneRequest(problem=PROBLEM.with_m(0)))
+
+
+@pytest.mark.parametrize(
+    ("lag", "noise", "stays"), [(0.01, 0.01, True), (0.01, 0.001, False), (0.03, 0.1, False)]
+)
+def test_an_incumbent_stays_unless_it_loses_by_more_than_the_noise(gpu, lag, noise, stays):
+    incumbent = gpu.ranked[-1]
+    gpu.times_us[incumbent] = (1 + lag) * gpu.times_us[gpu.ranked[0]]
+    gpu.noise = noise
+    assert (search(gpu, incumbent=incumbent).spec == incumbent) is stays
+
+
+def test_an_incumbent_from_another_release_is_passed_over(gpu):
+    assert search(gpu, incumbent=replace(gpu.ranked[1], version=999)).spec == gpu.ranked[0]
+
+
+def test_a_tie_breaks_the_same_way_whoever_is_luckier(gpu):
+    winners = set()
+    for lucky in (*gpu.ranked[:2], DEFAULT_SPEC):
+        gpu.times_us |= dict.fromkeys((*gpu.ranked[:2], DEFAULT_SPEC), gpu.best_us / 2)
+        gpu.times_us[lucky] *= 0.999
+        winners.add(search(gpu).spec)
+    assert winners == {min(gpu.ranked[:2])}
+
+
+@pytest.mark.parametrize("disturbances", [["heat"], ["heat", "heat"]])
+def test_a_disturbed_race_is_run_again_and_marked_if_that_does_not_help(gpu, disturbances):
+    gpu.disturbances = list(disturbances)
+    result = search(gpu)
+    assert len(gpu.races) > 4
+    assert result.conditions.disturbance == "".join(disturbances[1:])
+
+
+def test_no_budget_at_all_still_gives_a_verified_winner(gpu):
+    result = search(gpu, budget_s=0)
+    assert tried(gpu) == [DEFAULT_SPEC, gpu.ranked[0]]
+    assert candidate(result, HEURISTIC).reason == "out of time"
+
+
+def test_anticipating_compiles_all_that_the_search_will_need(gpu):
+    anticipate(gpu, [TuneRequest(problem=PROBLEM), TuneRequest(problem=PROBLEM.with_m(0))])
+    compiled = {(spec.family, spec.params) for spec in gpu.compiled}
+    search(gpu)
+    assert compiled == {(s.family, s.params) for s in tried(gpu) if s.family != "cublaslt"}
+
+
+@pytest.mark.parametrize("m", [1, 3, 16, 17, 100, 2001, 4096])
+def test_checkpoints_hold_both_ends_and_an_odd_m(m):
+    served, points = served_range(m), checkpoints(m)
+    assert (points[0], points[-1]) == (served[0], served[-1])
+    assert any(point % 2 for point in points)
