@@ -1,6 +1,7 @@
 """NVRTC, in this process or in a child.
 
-NVRTC holds process-wide locks for much of a compilation, so only processes compile in parallel.
+Threads take turns for part of each compilation, so children scale further. They also keep the
+compiler's memory out of a long-lived process.
 """
 
 import ctypes
