@@ -14,7 +14,7 @@ from gemmtune_server.cli.options import BadOptions, Db, Replay, option
 if TYPE_CHECKING:
     from gemmtune_server.jobs.gpus import GpuSlot
 
-_CLIENT_DEFAULTS = {
+_CLIENT_DEFAULTS: dict[str, Any] = {
     "device": "",  # Left to the service: the command may run far from any GPU.
     "timeout_s": 120.0,  # Long enough to submit the largest job.
     "cache_dir": False,

@@ -28,7 +28,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
     groups = {
         name: inspect.signature(parameter.annotation).parameters
         for name, parameter in parameters.items()
-        if is_dataclass(parameter.annotation)
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation)
     }
 
     @functools.wraps(command)

@@ -8,7 +8,6 @@ from dataclasses import fields
 from datetime import UTC
 from typing import Any
 
-from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 from rich import box
@@ -41,7 +40,7 @@ def warn(line: str) -> None:
 
 
 def print_json(document: object) -> None:
-    print(json.dumps(document, indent=2, default=_plain))
+    print(json.dumps(document, indent=2 if sys.stdout.isatty() else None, default=_plain))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -107,7 +106,7 @@ def message_fields(message: Message) -> dict[str, Any]:
     }
 
 
-def _field_value(field: FieldDescriptor, value: Any) -> Any:
+def _field_value(field: Any, value: Any) -> Any:
     if field.enum_type:
         prefix = field.enum_type.values[0].name.removesuffix("UNSPECIFIED")
         known = field.enum_type.values_by_number.get(value)

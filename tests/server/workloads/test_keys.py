@@ -1,0 +1,59 @@
+"""A model's problems are those that the client looks up when it runs the model's layers."""
+
+import json
+
+import pytest
+
+import gemmtune
+from gemmtune_kernels.weights import interleave_gate_up
+from tests.client.tensors import frozen_client, random, torch, weights
+
+TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 3, 128, 256, 4, 2
+CONFIG = {
+    "model_type": "qwen2_moe",
+    "hidden_size": HIDDEN,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 1,
+    "num_experts": EXPERTS,
+    "num_experts_per_tok": TOP_K,
+    "moe_intermediate_size": WIDTH,
+    "shared_expert_intermediate_size": WIDTH,
+    "vocab_size": 50,
+    "dtype": "float16",
+}
+FORMATS = {
+    "fp16": ({}, lambda matrix: matrix),
+    "w4a16": ({"quant_method": "awq", "bits": 4}, gemmtune.Int4Weight.quantise),
+    "fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, gemmtune.Fp8Weight.quantise),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_importer_and_the_client_agree(read, monkeypatch, name):
+    from tests.client.stand_in import StandInGpu  # Needs PyTorch, without which this is skipped.
+
+    settings, stored = FORMATS[name]
+    gpu = StandInGpu(monkeypatch)
+    gpu.computes = False
+    client = frozen_client()
+
+    def half(*shape):
+        return weights(*shape, dtype=torch.float16)
+
+    def gate_up(*stack):
+        return interleave_gate_up(*(stored(half(*stack, WIDTH, HIDDEN)) for _ in "gu"))
+
+    x = half(TOKENS, HIDDEN)
+    client.linear(x, stored(half(3 * HIDDEN, HIDDEN)), half(3 * HIDDEN))
+    client.linear(x, stored(half(HIDDEN, HIDDEN)))
+    client.linear(x, half(EXPERTS, HIDDEN))
+    choices = torch.tensor([[0, 1]] * TOKENS, dtype=torch.int32)
+    down = stored(half(EXPERTS, HIDDEN, WIDTH))
+    client.expert_feed_forward(x, gate_up(EXPERTS), down, choices, random(TOKENS, TOP_K))
+    inner = client.linear(x, gate_up(), epilogue="gated_silu")
+    client.linear(inner, stored(half(HIDDEN, WIDTH)))
+    client.linear(x, half(50, HIDDEN))
+
+    workload = read(json.dumps(CONFIG | {"quantization_config": settings}), m=(TOKENS,))
+    assert [launch.problem for launch in gpu.launches] == workload.problems
