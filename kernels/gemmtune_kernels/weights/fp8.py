@@ -16,11 +16,9 @@ from gemmtune_kernels.weights.quantised import (
     QuantisedWeight,
     Span,
     packed_address,
-    require_layout_version,
 )
 from gemmtune_kernels.weights.workbench import type_name, workbench
 
-LAYOUT_VERSION = 1
 _SCALINGS = (Scaling.TENSOR, Scaling.CHANNEL, Scaling.BLOCK)
 """In the order that saved headers use."""
 _LEAST_MAGNITUDE = 1e-30
@@ -52,6 +50,8 @@ class Fp8Weight(QuantisedWeight):
     """value·scale, with a scale for the matrix, for each output channel, or for each 128×128."""
 
     format_code: ClassVar[int] = 2
+    current_version: ClassVar[int] = 1
+    header_length: ClassVar[int] = 4
     array_names: ClassVar[tuple[str, ...]] = ("data", "scales")
 
     data: Any = field(repr=False)
@@ -157,11 +157,15 @@ class Fp8Weight(QuantisedWeight):
             return type(self)(bench.give(codes), bench.give(scales), scaling, gated=True)
 
     def header(self) -> tuple[int, ...]:
-        return (self.format_code, LAYOUT_VERSION, _SCALINGS.index(self.scaling), int(self.gated))
+        return (
+            self.format_code,
+            self.current_version,
+            _SCALINGS.index(self.scaling),
+            int(self.gated),
+        )
 
     @classmethod
     def _from_header(cls, header: Sequence[int], **arrays: Any) -> Self:
-        require_layout_version(header[1], LAYOUT_VERSION)
         scaling, gated = header[2:]
         return cls(arrays["data"], arrays["scales"], _SCALINGS[scaling], bool(gated))
 

@@ -28,6 +28,8 @@ class Int4Weight(QuantisedWeight):
     """
 
     format_code: ClassVar[int] = 1
+    current_version: ClassVar[int] = LAYOUT_VERSION
+    header_length: ClassVar[int] = 7
     array_names: ClassVar[tuple[str, ...]] = ("data",)
 
     data: Any = field(repr=False)
@@ -169,7 +171,6 @@ class Int4Weight(QuantisedWeight):
 
     @classmethod
     def _from_header(cls, header: Sequence[int], **arrays: Any) -> Self:
-        require_layout_version(header[1], LAYOUT_VERSION)
         n, k, group_size, half, gated = header[2:]
         return cls(arrays["data"], n, k, group_size, HALF_ELEMENTS[half], bool(gated))
 

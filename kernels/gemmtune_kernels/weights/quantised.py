@@ -27,7 +27,9 @@ class QuantisedWeight(ABC):
     """
 
     format_code: ClassVar[int]
-    """Begins the `header`."""
+    current_version: ClassVar[int]
+    """These two begin the `header`."""
+    header_length: ClassVar[int]
     array_names: ClassVar[tuple[str, ...]]
 
     data: Any
@@ -80,7 +82,10 @@ class QuantisedWeight(ABC):
     @staticmethod
     def restore(header: Sequence[int], state: Mapping[str, Any]) -> "QuantisedWeight":
         for kind in QuantisedWeight.__subclasses__():
-            if list(header[:1]) == [kind.format_code] and set(kind.array_names) <= state.keys():
+            if len(header) < 2 or header[0] != kind.format_code:
+                continue
+            require_layout_version(header[1], kind.current_version)
+            if len(header) == kind.header_length and set(kind.array_names) <= state.keys():
                 return kind._from_header(header, **{name: state[name] for name in kind.array_names})
         raise InvalidProblem(f"no weight has header {list(header)} and arrays {sorted(state)}")
 

@@ -152,6 +152,7 @@ REFUSALS = {
     "a packed 8×512 weight": lambda: Int4Weight(INT4.data, 8, 512, 128, "bf16"),
     "layout version 0": lambda: Int4Weight(INT4.data, 8, 256, 128, "bf16", layout_version=0),
     r"must be float32 \[1, 2\], not float32 \[8, 2\]": lambda: Fp8Weight(CODES, SCALES, "block"),
+    "no weight has header": lambda: QuantisedWeight.restore(INT4.header()[:3], INT4.state()),
     "experts must be alike": lambda: Int4Weight.stack([INT4, FP8]),
     "gate and up must be alike": lambda: interleave_gate_up(SCALES, INT4),
     "multiple of 8 rows, not 2": lambda: interleave_gate_up(SCALES.T, SCALES.T),

@@ -21,7 +21,9 @@ struct SumArgs {
   }
 };
 
-extern "C" __global__ void weighted_sum(const __grid_constant__ SumArgs args) {
+// Asking for few resident blocks leaves the compiler the registers to keep all loads in flight.
+extern "C" __global__ __launch_bounds__(128, 4) void weighted_sum(
+    const __grid_constant__ SumArgs args) {
   constexpr int kLoadsInFlight = 8;
   const int token = blockIdx.x / args.blocks_per_token;
   const int column = (blockIdx.x % args.blocks_per_token * blockDim.x + threadIdx.x) * RUN;
