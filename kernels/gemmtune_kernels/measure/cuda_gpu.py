@@ -22,6 +22,7 @@ from gemmtune_kernels.measure.criteria import StoppingCriterion
 from gemmtune_kernels.measure.device_memory import DeviceMemory
 from gemmtune_kernels.measure.gpu import Rejected, Track, Watch, unwatched
 from gemmtune_kernels.measure.layer import Layer
+from gemmtune_kernels.measure.measurement import without_drift
 from gemmtune_kernels.measure.measurer import Measurer
 from gemmtune_kernels.measure.routing import Routing
 from gemmtune_kernels.measure.sizes import least_bytes
@@ -149,8 +150,9 @@ class _CudaTrack:
 
         measurer = Measurer(criterion)
         measurements = measurer.measure(specs, launch, self._gpu.stream, copies=len(rotation))
-        pairs = zip(specs, measurements, strict=True)
-        return {spec: measurement.timing for spec, measurement in pairs if not measurement.failure}
+        timed = {s: each for s, each in zip(specs, measurements, strict=True) if not each.failure}
+        steady = without_drift(list(timed.values()))
+        return {spec: each.timing for spec, each in zip(timed, steady, strict=True)}
 
     def conditions(self) -> Conditions:
         return self._gpu.monitor.read()

@@ -1,7 +1,9 @@
 """Samples of one kernel's time, and what they say."""
 
 import math
+import operator
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -56,6 +58,19 @@ class Measurement:
     @property
     def timing(self) -> Timing:
         return Timing(self.median_us, *self.interval_us(), self.sample_count)
+
+
+def without_drift(race: Sequence[Measurement]) -> list[Measurement]:
+    """Scale each round of a race by how slow its kernels were together.
+
+    Under heavy load the clock steps down in mid-race. One kernel's median could then come from
+    before the step and another's from after it.
+    """
+    if len(race) < 2:
+        return list(race)
+    relative = ([sample / each.median_us for sample in each.samples_us] for each in race)
+    slowness = [statistics.median(one_round) for one_round in zip(*relative, strict=True)]
+    return [Measurement(tuple(map(operator.truediv, each.samples_us, slowness))) for each in race]
 
 
 def samples_for(confidence: float) -> int:

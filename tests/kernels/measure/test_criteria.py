@@ -4,7 +4,7 @@ import random
 import pytest
 
 from gemmtune_kernels.measure.criteria import AnyOf, ConfidenceInterval, IterationCount, TimeBudget
-from gemmtune_kernels.measure.measurement import Measurement, Status
+from gemmtune_kernels.measure.measurement import Measurement, Status, without_drift
 
 
 def samples_until(criterion, draw):
@@ -32,6 +32,16 @@ def test_a_failed_measurement_has_no_numbers():
 @pytest.mark.parametrize(("count", "ranks"), [(6, (1, 6)), (9, (2, 8)), (100, (40, 61))])
 def test_the_interval_takes_the_ranks_of_the_sign_test(count, ranks):
     assert Measurement(tuple(range(count, 0, -1))).interval_us() == ranks
+
+
+def test_a_step_in_the_clock_does_not_reverse_a_ranking():
+    """The clock drops by a fifth in the middle round, just before the faster kernel's turn."""
+    faster, slower = (100, 100, 120, 120, 120), (105, 105, 105, 126, 126)
+    race = [Measurement(faster), Measurement(slower)]
+    assert race[0].median_us > race[1].median_us
+    steady = without_drift(race)
+    assert steady[1].median_us / steady[0].median_us == pytest.approx(1.05)
+    assert without_drift(race[:1]) == race[:1]
 
 
 def test_a_count_and_a_budget_stop_where_they_say():
