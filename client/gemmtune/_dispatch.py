@@ -53,6 +53,8 @@ class Dispatcher:
         else:
             framework = framework_of(x)
             a, u = framework.view(x), _NO_SCALES
+            if a[3] is Element.E4M3:
+                raise InvalidProblem("FP8 tokens need their scales: pass gemmtune.Fp8Activations")
             if framework is TORCH and TORCH.module.is_grad_enabled():
                 refuse_gradients(x, w, *extras)
 

@@ -1,6 +1,7 @@
 """A client's state, and its methods that need no GPU: tuning, lookups, freezing, snapshots."""
 
 import asyncio
+import itertools
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping
@@ -36,6 +37,11 @@ _FAMILIES = (*(family.family for family in FAMILIES), cublaslt.FAMILY)
 _BULK_TIMEOUT_S = 120.0
 """For calls whose work grows with the request."""
 
+_numbers = itertools.count()
+
+sessions: "weakref.WeakValueDictionary[int, Session]" = weakref.WeakValueDictionary()
+"""By number, which is all that a compiled PyTorch graph can hold of one."""
+
 
 class Session:
     def __init__(
@@ -52,7 +58,7 @@ class Session:
         cache_dir: FilePath | Literal[False] | None = None,
         report_usage: bool = True,
     ) -> None:
-        families = _names(families)
+        families = listed_names(families)
         if unknown := set(families) - set(_FAMILIES):
             raise InvalidOption(f"unknown family {min(unknown)!r}: use {', '.join(_FAMILIES)}")
         if workspace_bytes < 0 or not timeout_s > 0:
@@ -68,6 +74,8 @@ class Session:
         folder = None if cache_dir is False else Path(cache_dir or cache_folder()).expanduser()
         self._local = Local(self._service, device, self._constraints, folder, report_usage)
         self._dispatcher = Dispatcher(self._local)
+        self._number = next(_numbers)
+        sessions[self._number] = self
         self._finalizer = weakref.finalize(self, self._local.close)
 
     @classmethod
@@ -119,7 +127,7 @@ class Session:
             raise InvalidOption(f"unknown effort {effort!r}: use one of {', '.join(Effort)}")
         request = pb.SubmitJobRequest(
             problems=map(encode_problem, checked_problems(problems)),
-            devices=_names(devices) or _names(self._local.device),
+            devices=listed_names(devices) or listed_names(self._local.device),
             effort=encode_enum(Effort(effort)),
             budget_s=budget_s,
             force=force,
@@ -227,6 +235,6 @@ def checked_problems(problems: Iterable[Problem]) -> list[Problem]:
     return listed
 
 
-def _names(names: Iterable[str]) -> list[str]:
+def listed_names(names: Iterable[str]) -> list[str]:
     """A lone name is one name, not its letters."""
     return list(filter(None, [names] if isinstance(names, str) else names))

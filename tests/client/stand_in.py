@@ -2,6 +2,7 @@
 
 So the tests that check `linear` on a GPU also check, anywhere, how the client describes its
 arrays. It keeps a log, and compiles only when told to, so that switching can be tested.
+The small kernels that run beside a GEMM are the real ones, on the emulator.
 """
 
 import ctypes
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from gemmtune import _weight_table
 from gemmtune_kernels.arguments import Operands
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.device import CATALOGUE
@@ -17,12 +19,18 @@ from gemmtune_kernels.errors import InfeasibleSpec
 from gemmtune_kernels.layout import alignment_class
 from gemmtune_kernels.problem import GATE_INTERLEAVE, Problem
 from gemmtune_kernels.runtime import arrays, compiler, devices, driver, launcher
+from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
 from gemmtune_kernels.spec import LaunchSpec
+from gemmtune_kernels.weights import Fp8Weight, Int4Weight, int4_layout
+from gemmtune_kernels.weights.fp8 import scales_shape
+from tests import emulator
 
 TYPES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
     "fp32": torch.float32,
+    "e4m3": torch.float8_e4m3fn,
+    "uint8": torch.uint8,
     "int32": torch.int32,
     "int64": torch.int64,
 }
@@ -49,6 +57,7 @@ class StandInGpu:
         """Sources that were compiled on the caller's thread."""
         self._compiling = {}
         self._loaded = set()
+        torch.set_num_threads(1)  # Its products are tiny, and threads that spin slow them.
 
         torch_framework = type(arrays.TORCH)
         for owner, name, replacement in (
@@ -58,6 +67,10 @@ class StandInGpu:
             (launcher, "prepare", self._prepare),
             (launcher, "is_ready", lambda *what: self._source(*what[:2]) in self._loaded),
             (compiler, "compile_later", self._compile_later),
+            (AuxiliaryKernel, "is_loaded", lambda kernel, ordinal: kernel.source in self._loaded),
+            (AuxiliaryKernel, "load", lambda kernel, ordinal: self._loaded.add(kernel.source)),
+            (AuxiliaryKernel, "launch", _emulate),
+            (_weight_table, "_upload", lambda to, data, *_: ctypes.memmove(to, data, len(data))),
             (torch_framework, "view", staticmethod(_view)),
             (torch_framework, "stream", lambda _, ordinal: self.stream),
             (torch_framework, "empty", staticmethod(_empty)),
@@ -101,6 +114,11 @@ class _Kernel(NamedTuple):
             _multiply(self.problem, operands)
 
 
+def _emulate(kernel, ordinal, stream, blocks, threads, arguments, shared_bytes=0, pdl=False):
+    if blocks:
+        emulator.launch(kernel.source, blocks, threads, arguments, shared_bytes=shared_bytes)
+
+
 def _view(tensor):
     dtype = arrays._name(tensor.dtype)
     return arrays.ArrayView(tensor.data_ptr(), tensor.shape, tensor.stride(), dtype, 0)
@@ -133,12 +151,15 @@ def _multiply(p, given):
     if p.a_striding == "indexed":
         rows = _tensor(given.a.indices, "int32", (bounds[-1],))
     source_rows = int(rows.max()) + 1 if len(rows) else 0
-    a = _matrix(given.a, p.a_dtype, p.a_order, source_rows, p.k, p.a_alignment)
+    a = _matrix(given.a, p.a_dtype, p.a_order, source_rows, p.k, p.a_alignment).double()
+    if p.a_dtype == "e4m3":
+        scales = _tensor(given.u.address, "fp32", (source_rows, -(-p.k // 128)), given.u[1:3])
+        a *= scales.repeat_interleave(128, dim=1)[:, : p.k]
     d = _matrix(given.d, p.out_dtype, p.d_order, p.m, p.out_n, p.d_alignment)
 
     for group in range(len(bounds) - 1):
         mine = slice(bounds[group], bounds[group + 1])
-        y = given.alpha * a[rows[mine]].double() @ _weights(p, given.b, group).double()
+        y = given.alpha * a[rows[mine]] @ _weights(p, given, group).double()
         if p.reads_c:
             y += (
                 given.beta
@@ -156,10 +177,20 @@ def _multiply(p, given):
         d[mine] = y
 
 
-def _weights(p, b, group):
+def _weights(p, given, group):
+    b, v = given.b, given.v
+    if p.dtype == "w4a16":
+        size = int4_layout.packed_bytes(p.n, p.k, p.group_size)
+        data = _tensor(b.address + group * size, "uint8", (size,))
+        return Int4Weight(data, p.n, p.k, p.group_size, p.a_dtype).dequantise().T
     if p.b_striding == "table":
         address, stride = _tensor(b.address + 16 * group, "int64", (2,)).tolist()
     else:
         address, stride = b.address + group * p.n * b.stride * p.dtype.weight.bits // 8, b.stride
     b = b._replace(address=address, stride=stride)
-    return _matrix(b, p.dtype.weight, p.b_order, p.k, p.n, p.b_alignment)
+    matrix = _matrix(b, p.dtype.weight, p.b_order, p.k, p.n, p.b_alignment)
+    if p.dtype != "fp8":
+        return matrix
+    shape = scales_shape(p.scaling, p.n, p.k, p.gated)
+    scales = _tensor(v.address + 4 * group * v.group_stride, "fp32", shape, v[1:3])
+    return Fp8Weight(matrix.T, scales, p.scaling, p.gated).dequantise().T

@@ -2,7 +2,18 @@
 
 import pytest
 
+import gemmtune
+
 torch = pytest.importorskip("torch")
+
+OWN = ("hopper_small", "hopper_persistent", "portable")
+
+
+def frozen_client(families=()):
+    """Being frozen, it launches its first choice and never a stand-in."""
+    client = gemmtune.Client(None, families=families)
+    client.freeze()
+    return client
 
 
 def random(*shape, dtype=torch.bfloat16):
@@ -14,8 +25,12 @@ def weights(*shape, dtype=torch.bfloat16):
     return (torch.randn(shape) / max(shape[-1], 1) ** 0.5).to(dtype)
 
 
+def exact(w):
+    return (w.dequantise() if isinstance(w, gemmtune.QuantisedWeight) else w).double()
+
+
 def product(x, w):
-    return x.double() @ w.double().mT
+    return x.double() @ exact(w).mT
 
 
 def silu_gate(x, gate, up):

@@ -4,16 +4,16 @@ import pytest
 
 import gemmtune
 from gemmtune import InvalidProblem, Problem
-from tests.client.tensors import assert_close, product, random, silu_gate, torch, weights
-
-OWN = ("hopper_small", "hopper_persistent", "portable")
-
-
-def frozen_client(families):
-    """Being frozen, it launches its first choice and never a stand-in."""
-    client = gemmtune.Client(None, families=families)
-    client.freeze()
-    return client
+from tests.client.tensors import (
+    OWN,
+    assert_close,
+    frozen_client,
+    product,
+    random,
+    silu_gate,
+    torch,
+    weights,
+)
 
 
 @pytest.fixture(params=[OWN, "cublaslt"], ids=["own", "cublaslt"])

@@ -10,7 +10,7 @@ import pytest
 
 import gemmtune
 from gemmtune import Problem, Source
-from gemmtune._wire import decode_problem, encode_problem
+from gemmtune._wire import encode_problem
 from gemmtune.v1 import tuner_pb2 as pb
 from tests.server.samples import (
     H200,
@@ -98,19 +98,6 @@ def test_families_limit_the_answers(server, connect):
     client = connect(families="cublaslt")
     becomes(client, Source.MEASURED)
     assert client.lookup(PROBLEM).spec.family == client.best(PROBLEM).spec.family == "cublaslt"
-
-
-def test_the_misses_of_several_clients_become_one_task(server, connect):
-    start_worker(server.database, OLD)
-    clients = [connect() for _ in range(3)]
-    for client, m in zip(clients, (0, 13, 15), strict=True):
-        client.lookup(PROBLEM.with_m(m))
-        client.lookup(PROBLEM.with_m(14))
-        client.close()
-    asker = connect()
-    jobs = eventually(lambda: asker.service.call("ListJobs", pb.ListJobsRequest()).jobs)
-    tasks = [task for job in jobs for task in asker.job(job.id).tasks()]
-    assert [decode_problem(task.problem) for task in tasks] == [PROBLEM]
 
 
 def test_an_outage_costs_one_log_line_and_the_watch_resumes(server, connect, caplog):

@@ -1,0 +1,185 @@
+from itertools import accumulate, pairwise
+
+import pytest
+
+import gemmtune
+from gemmtune import Fp8Weight, Int4Weight, InvalidProblem
+from tests.client.tensors import (
+    assert_close,
+    exact,
+    frozen_client,
+    product,
+    random,
+    silu_gate,
+    torch,
+    weights,
+)
+
+N, K = 128, 256
+on_gpu = pytest.mark.parametrize(
+    "device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+
+
+@pytest.fixture
+def client(device):
+    return frozen_client()
+
+
+def int32(values):
+    return torch.tensor(list(values), dtype=torch.int32)
+
+
+def offsets_of(counts):
+    return int32(accumulate(counts, initial=0))
+
+
+def grouped_product(x, matrices, offsets):
+    spans = pairwise(offsets.tolist())
+    return torch.cat([product(x[a:b], w) for (a, b), w in zip(spans, matrices, strict=True)])
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [[0, 0, 0, 0], [0, 0, 300, 0], [0, 5, 11, 0], [1] * 8, [e % 3 for e in range(512)]],
+    ids=["no tokens", "all to one", "first and last empty", "one row each", "512 experts"],
+)
+def test_routings(client, counts):
+    x, w, offsets = random(sum(counts), K), weights(len(counts), N, K), offsets_of(counts)
+    w[int32(counts) == 0] = torch.nan
+    assert_close(client.grouped_linear(x, w, offsets, check=True), grouped_product(x, w, offsets))
+
+
+def test_repeated_indices_and_a_bias_for_each_expert(client):
+    x, w, bias, counts = random(5, K), weights(3, N, K), random(3, N), [4, 0, 8]
+    indices, offsets = int32([4, 4, 0, 4, 1, 1, 1, 1, 3, 0, 4, 2]), offsets_of(counts)
+    y = client.grouped_linear(x, w, offsets, indices=indices, bias=bias, check=True)
+    biases = bias.repeat_interleave(int32(counts), dim=0)
+    assert_close(y, grouped_product(x[indices], w, offsets) + biases)
+
+
+def test_rows_past_the_last_offset_are_not_written(client):
+    x, w, offsets, out = random(16, K), weights(4, N, K), offsets_of([3, 0, 2, 4]), random(16, N)
+    rest = out[9:].clone()
+    client.grouped_linear(x, w, offsets, out=out)
+    assert_close(out[:9], grouped_product(x, w, offsets))
+    assert torch.equal(out[9:], rest)
+
+
+@pytest.mark.parametrize("start", [0, 1], ids=["aligned", "misaligned"])
+def test_a_table_of_weights_with_their_own_strides(client, start):
+    matrices = [weights(N, K + extra)[:, start : start + K] for extra in (8, 64, 16)]
+    x, offsets = random(20, K), offsets_of([7, 1, 12])
+    y = client.grouped_linear(x, gemmtune.WeightTable(matrices), offsets)
+    assert_close(y, grouped_product(x, matrices, offsets))
+
+
+@on_gpu
+def test_stacked_weights_of_more_than_2_to_the_31_elements(client):
+    w = torch.empty(130, 4096, 4096, dtype=torch.bfloat16)
+    w[0], w[-1] = weights(4096, 4096), weights(4096, 4096)
+    x = random(8, 4096)
+    y = client.grouped_linear(x, w, offsets_of([3] + [0] * 128 + [5]))
+    assert_close(y, torch.cat([product(x[:3], w[0]), product(x[3:], w[-1])]))
+
+
+@pytest.mark.parametrize(
+    ("offsets", "indices", "message"),
+    [
+        ([0, 5, 3], None, r"offsets\[2\] is 3"),
+        ([0, 2, 9], None, r"offsets\[2\] is 9, past the 8 rows"),
+        ([0, 1, 3], [0, 8, 2], r"indices\[1\] is 8"),
+        ([0, 8], None, "offsets must"),
+    ],
+)
+def test_the_checking_mode_names_a_bad_value(client, offsets, indices, message):
+    with pytest.raises(InvalidProblem, match=message):
+        client.grouped_linear(
+            random(8, K),
+            weights(2, N, K),
+            int32(offsets),
+            indices=indices and int32(indices),
+            check=True,
+        )
+    assert not client.stats().calls
+
+
+class Layer:
+    """Eight experts, of which this GPU holds those in `local`."""
+
+    def __init__(self, quantise=lambda w: w, local=range(8)):
+        self.gate, self.up, self.down = (
+            quantise(weights(len(local), *shape)) for shape in ((N, K), (N, K), (K, N))
+        )
+        self.gate_up = gemmtune.interleave_gate_up(self.gate, self.up)
+        self.local = list(local)
+
+    def expected(self, x, ids, shares):
+        y = torch.zeros(x.shape, dtype=torch.float64)
+        stacks = map(exact, (self.gate, self.up, self.down))
+        for expert, gate, up, down in zip(self.local, *stacks, strict=True):
+            share = (shares * (ids == expert)).sum(dim=1, keepdim=True)
+            y += share * product(silu_gate(x, gate, up), down)
+        return y
+
+
+def choices(tokens):
+    shares, ids = torch.randn(tokens, 8).softmax(dim=1).topk(2)
+    return ids, shares
+
+
+@pytest.mark.parametrize(
+    ("quantise", "tolerance"),
+    [(lambda w: w, 2**-7), (Int4Weight.quantise, 2**-6), (Fp8Weight.quantise, 2**-3)],
+    ids=["bf16", "w4a16", "fp8"],
+)
+def test_the_feed_forward(client, quantise, tolerance):
+    layer, x, routing = Layer(quantise), random(19, K), choices(19)
+    y = client.expert_feed_forward(x, layer.gate_up, layer.down, *routing, check=True)
+    assert_close(y, layer.expected(x, *routing), tolerance)
+    again = client.expert_feed_forward(x, layer.gate_up, layer.down, *routing, pdl=True)
+    assert torch.equal(y, again)
+
+
+def test_an_expert_that_lives_elsewhere_adds_zero(client):
+    layer, x, routing = Layer(local=[6, 1, 3]), random(19, K), choices(19)
+    expert_map = int32([-1, 1, -1, 2, -1, -1, 0, -1])
+    y = client.expert_feed_forward(x, layer.gate_up, layer.down, *routing, expert_map=expert_map)
+    assert_close(y, layer.expected(x, *routing))
+
+
+def test_an_idle_rank_launches_nothing(client):
+    layer = Layer()
+    y = client.expert_feed_forward(random(0, K), layer.gate_up, layer.down, *choices(0))
+    assert y.shape == (0, K)
+    assert not client.stats().calls
+
+
+def test_bad_feed_forwards_are_named(client):
+    layer, x, (ids, shares) = Layer(), random(4, K), choices(4)
+    with pytest.raises(InvalidProblem, match=r"topk_ids must be \[4, top_k\]"):
+        client.expert_feed_forward(x, layer.gate_up, layer.down, ids[:3], shares[:3])
+    with pytest.raises(InvalidProblem, match="gate_up must be"):
+        client.expert_feed_forward(x, layer.gate, layer.down, ids, shares)
+    ids[2, 1] = 8
+    with pytest.raises(InvalidProblem, match=r"topk_ids\[2, 1\] is 8"):
+        client.expert_feed_forward(x, layer.gate_up, layer.down, ids, shares, check=True)
+
+
+@on_gpu
+def test_one_graph_stays_right_when_the_routing_changes(client):
+    layer, x, (ids, shares) = Layer(), random(19, K), choices(19)
+    client.expert_feed_forward(x, layer.gate_up, layer.down, ids, shares)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = client.expert_feed_forward(x, layer.gate_up, layer.down, ids, shares)
+    for new_ids in (choices(19)[0], torch.tensor([7, 0]).expand(19, 2)):
+        ids.copy_(new_ids)
+        graph.replay()
+        assert_close(y, layer.expected(x, ids, shares))
+
+
+def test_the_first_capture_of_a_feed_forward_asks_for_a_warm_up(stand_in):
+    layer, stand_in.capturing = Layer(), True
+    with pytest.raises(gemmtune.KernelNotReady, match="warmup"):
+        frozen_client().expert_feed_forward(random(4, K), layer.gate_up, layer.down, *choices(4))

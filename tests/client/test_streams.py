@@ -1,0 +1,72 @@
+"""Streams, threads, graphs and CuPy: what only a GPU can show."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import gemmtune
+from gemmtune import Problem
+from gemmtune_kernels.runtime import compiler, functions
+from tests.client.tensors import OWN, assert_close, frozen_client, product, random, torch, weights
+
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
+families = pytest.mark.parametrize("families", [OWN, "portable", "cublaslt"], ids=str)
+
+
+@families
+def test_a_warm_problem_is_captured_on_a_new_stream_and_outlives_its_client(device, families):
+    x, w = random(16, 8192), weights(128, 8192)  # Narrow, so that k is split.
+    graph = torch.cuda.CUDAGraph()
+    with gemmtune.Client(None, families=families) as client:
+        client.warmup([Problem(16, 128, 8192)])
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            y = client.linear(x, w)
+        assert (client.stats().captures, client.stats().calls) == (1, {})
+    del client
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert_close(y, product(x, w))
+
+
+def test_a_miss_during_capture_compiles_nothing(device, monkeypatch):
+    client, x, w = gemmtune.Client(None, families=OWN), random(200, 512), weights(256, 512)
+    client.linear(x[:16], w)
+    monkeypatch.delattr(compiler, "compile_later")
+    monkeypatch.delattr(functions, "compile_kernel")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = client.linear(x, w)
+    graph.replay()
+    assert_close(y, product(x, w))
+
+
+@families
+def test_threads_on_their_own_streams_do_not_share_a_workspace(device, families):
+    client, w = frozen_client(families), weights(128, 8192)
+    inputs = [random(16, 8192) for _ in range(4)]
+    torch.cuda.synchronize()
+
+    def work(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = torch.stack([client.linear(x * 2, w) for _ in range(50)])
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        for x, results in zip(inputs, pool.map(work, inputs), strict=True):
+            assert_close(results, product(x * 2, w).expand(50, -1, -1))
+
+
+@families
+def test_cupy_arrays_on_cupys_current_stream(device, families):
+    cupy = pytest.importorskip("cupy")
+    x, w = random(2, 8, 512, dtype=torch.half), weights(256, 512, dtype=torch.half)
+    bias = random(256, dtype=torch.float32)
+    arrays = [cupy.from_dlpack(tensor) for tensor in (x, w, bias)]
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        y = frozen_client(families).linear(*arrays)
+        stream.synchronize()
+    assert isinstance(y, cupy.ndarray)
+    assert_close(torch.from_dlpack(y), product(x, w) + bias, 2**-8)

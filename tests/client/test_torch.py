@@ -1,0 +1,119 @@
+import copy
+
+import pytest
+
+import gemmtune
+from tests.client.tensors import assert_close, frozen_client, product, random, torch, weights
+
+pytest.importorskip("gemmtune.torch")
+nn = torch.nn
+
+
+@pytest.fixture
+def client(device):
+    torch.compiler.reset()
+    return frozen_client()
+
+
+def mlp():
+    layers = nn.Linear(256, 512), nn.SiLU(), nn.Linear(512, 256, bias=False)
+    return nn.Sequential(*layers).to(torch.bfloat16)
+
+
+def compiled(function, device):
+    """On a CPU, Inductor would add only the wait for a C++ compiler."""
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    return torch.compile(function, fullgraph=True, backend=backend)
+
+
+@pytest.mark.parametrize(("quantise", "error"), [(None, 0.01), ("w4a16", 0.15), ("fp8", 0.1)])
+def test_a_swapped_model_agrees_with_the_original(client, device, quantise, error):
+    model, x = mlp(), random(2, 8, 256)
+    original = copy.deepcopy(model).double()
+    report = gemmtune.torch.swap_linear(model, client, quantise=quantise)
+    assert (report.swapped, report.left_alone) == (["0", "2"], {})
+    with torch.no_grad():
+        expected = original(x.double())
+        assert (model(x) - expected).norm() < error * expected.norm()
+        assert_close(compiled(model, device)(x), model(x).double())
+    assert sum(client.stats().calls.values()) == 6
+
+
+def test_the_op_takes_any_number_of_tokens_and_quantised_weights(client, device):
+    gate_up = gemmtune.interleave_gate_up(weights(128, 256), weights(128, 256))
+    down = gemmtune.Int4Weight.quantise(weights(256, 128))
+
+    def feed_forward(x):
+        inner = gemmtune.torch.linear(client, x, gate_up, epilogue="gated_silu")
+        return gemmtune.torch.linear(client, inner, down)
+
+    traced = compiled(feed_forward, device)
+    for m in (3, 5, 7):
+        x = random(m, 256)
+        assert_close(traced(x), product(client.linear(x, gate_up, epilogue="gated_silu"), down))
+
+
+def test_asking_for_gradients_is_an_error(stand_in):
+    client, model = frozen_client(), mlp()
+    gemmtune.torch.swap_linear(model, client)
+    with pytest.raises(gemmtune.InvalidProblem, match="computes no gradients"):
+        model(random(4, 256))
+    with pytest.raises(gemmtune.InvalidProblem, match="computes no gradients"):
+        gemmtune.torch.linear(client, random(4, 256).requires_grad_(), weights(8, 256))
+
+
+def test_dense_layers_keep_their_state_and_their_sharing(stand_in):
+    shared = mlp()
+    model = nn.ModuleDict({"first": shared, "second": shared, "tied": shared[0]})
+    state = model.state_dict()
+    gemmtune.torch.swap_linear(model, frozen_client())
+    assert isinstance(model["tied"], gemmtune.torch.TunedLinear)
+    assert model["tied"] is model["second"][0]
+    assert {name: tensor.data_ptr() for name, tensor in model.state_dict().items()} == {
+        name: tensor.data_ptr() for name, tensor in state.items()
+    }
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_quantised_layers_load_a_saved_state(stand_in, assign):
+    saved, loaded, x = mlp(), mlp(), random(4, 256)
+    for model in (saved, loaded):
+        gemmtune.torch.swap_linear(model, frozen_client(), quantise="w4a16")
+    loaded.load_state_dict(saved.state_dict(), assign=assign)
+    with torch.no_grad():
+        assert torch.equal(loaded(x), saved(x))
+
+
+def test_layers_that_are_left_alone_are_reported_with_the_reason(stand_in):
+    model = nn.ModuleDict(
+        {
+            "fine": nn.Linear(128, 8),
+            "lm_head": nn.Linear(128, 8),
+            "narrow": nn.Linear(100, 8),
+            "hooked": nn.Linear(128, 8),
+            "attention": nn.MultiheadAttention(128, 2),
+            "precise": nn.Linear(128, 8),
+            "single": nn.Linear(128, 8),
+        }
+    ).bfloat16()
+    model["hooked"].register_forward_hook(print)
+    model["precise"].double()
+    model["single"].float()
+    report = gemmtune.torch.swap_linear(model, frozen_client(), quantise="w4a16", skip="*_head")
+    assert report.swapped == ["fine"]
+    reasons = {
+        "lm_head": "skip",
+        "narrow": "does not divide k = 100",
+        "hooked": "hooks",
+        "attention.out_proj": "may do more than multiply",
+        "precise": "it is float64",
+        "single": "fp32",
+    }
+    assert report.left_alone.keys() == reasons.keys()
+    assert all(reason in report.left_alone[name] for name, reason in reasons.items())
+
+
+def test_a_model_on_the_cpu_is_left_alone():
+    report = gemmtune.torch.swap_linear(mlp(), gemmtune.Client(None))
+    assert not report.swapped
+    assert "not on a GPU" in report.left_alone["0"]
