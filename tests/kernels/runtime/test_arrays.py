@@ -29,20 +29,14 @@ def test_host_data_is_refused_by_name():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("framework", [CUPY, TORCH], ids=["cupy", "torch"])
-@pytest.mark.parametrize(("dtype", "size"), [(Element.BF16, 2), (Element.FP32, 4), ("int32", 4)])
-def test_a_slice_is_viewed_in_place(framework, dtype, size):
-    pytest.importorskip(framework.name)
-    array = framework.empty((6, 10), dtype, 0)
-    assert framework_of(array) is framework
-    address = view_of(array).address + 13 * size
-    assert view_of(array[1::2, 3:7]) == (address, (3, 4), (20, 1), dtype, 0)
+def test_slices_are_viewed_in_place_on_the_callers_stream(framework):
+    library = pytest.importorskip(framework.name)
+    for dtype, size in ((Element.BF16, 2), (Element.FP32, 4), ("int32", 4)):
+        array = framework.empty((6, 10), dtype, 0)
+        assert framework_of(array) is framework
+        address = view_of(array).address + 13 * size
+        assert view_of(array[1::2, 3:7]) == (address, (3, 4), (20, 1), dtype, 0)
 
-
-@pytest.mark.gpu
-def test_the_stream_is_the_callers():
-    import cupy
-
-    torch = pytest.importorskip("torch")
-    torch_stream = torch.cuda.Stream()
-    with cupy.cuda.Stream() as cupy_stream, torch.cuda.stream(torch_stream):
-        assert (CUPY.stream(0), TORCH.stream(0)) == (cupy_stream.ptr, torch_stream.cuda_stream)
+    stream = library.cuda.Stream()
+    with library.cuda.stream(stream) if framework is TORCH else stream:
+        assert framework.stream(0) == (stream.cuda_stream if framework is TORCH else stream.ptr)

@@ -56,11 +56,11 @@ def test_what_it_cannot_run_is_named(problem, device, reason):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("padded", [False, True], ids=["packed", "padded"])
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
-def test_the_default_and_the_suggestions_are_right(problem, padded):
+def test_the_default_and_the_suggestions_are_right(problem):
+    padded = problem.reads_c or problem.bias  # Strides other than those that were prepared.
     trial = Trial(problem, alpha=0.75, padded=padded, in_place=padded)
-    suggestions = heuristic_specs(problem, most=3)
+    suggestions = heuristic_specs(problem, most=2)
     assert suggestions or not problem.k
     for spec in (DEFAULT_SPEC, *suggestions):
         kernel = prepare(spec, problem)

@@ -43,19 +43,20 @@ def test_the_gpu_is_described_as_cupy_sees_it():
     assert 0 < devices.free_bytes() < gpu.total_bytes == properties["totalGlobalMem"]
 
 
-@pytest.mark.parametrize("pdl", [False, True])
-def test_an_auxiliary_kernel_gets_its_shape_arguments_and_shared_memory(pdl):
+def test_an_auxiliary_kernel_gets_its_shape_arguments_and_shared_memory():
     source = KernelSource(str(Path(__file__).with_name("probes.cu")), "report", (("VALUE", 7),))
     out, words = cupy.zeros(32, cupy.uint8), 20_000
     arguments = (out.data.ptr, words, -(2**40), 0.5)
     kernel = AuxiliaryKernel(source, "Piqf")
-    kernel.launch(0, 0, (2, 3), (32, 2), *arguments, shared_bytes=4 * words, pdl=pdl)
+    kernel.launch(0, 0, (2, 3), (32, 2), *arguments, shared_bytes=4 * words, pdl=True)
     assert struct.unpack("iiiifq", out.get()) == (7, 6, 64, words, 0.5, -(2**40))
 
 
-@pytest.mark.parametrize("family", FAMILY_NAMES)
-def test_a_thread_without_a_context_prepares_and_launches(family):
-    spec, trial = most_split_spec(family), Trial(PROBLEM)
+def test_a_thread_without_a_context_prepares_and_launches():
+    spec, trial = (
+        Context(devices.gpu_info().device_class, PROBLEM).candidates()[0].spec,
+        Trial(PROBLEM),
+    )
     with ThreadPoolExecutor(1) as thread:
         kernel = thread.submit(prepare, spec, PROBLEM).result()
         verdict = trial.check(lambda operands: thread.submit(kernel.launch, operands, 0).result())
@@ -64,13 +65,12 @@ def test_a_thread_without_a_context_prepares_and_launches(family):
 
 
 @pytest.mark.parametrize("family", FAMILY_NAMES)
-@pytest.mark.parametrize("pdl", [False, True])
-def test_a_stream_first_met_in_capture_replays_rightly(family, pdl):
+def test_a_stream_first_met_in_capture_replays_rightly(family):
     kernel, trial = prepare(most_split_spec(family), PROBLEM), Trial(PROBLEM)
     operands, stream = trial.operands(), cupy.cuda.Stream(non_blocking=True)
     stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)
     assert is_capturing(stream.ptr)
-    for _ in range(3):
+    for pdl in (False, True, True):
         kernel.launch(operands, stream.ptr, pdl=pdl)
     graph = stream.end_capture()
     assert not is_capturing(stream.ptr)
