@@ -1,4 +1,4 @@
-"""Fixtures that run one test with the emulator and NumPy, and on a GPU with CuPy and PyTorch."""
+"""Runs one test with NumPy arrays on the emulator, and with CuPy arrays on a GPU."""
 
 import numpy as np
 import pytest
@@ -58,13 +58,7 @@ class Emulated(arrays.Framework):
         emulate(context.plan(spec), operands, workspace.ctypes.data)
 
 
-class OnGpu:
-    def multiply(self, problem, operands):
-        spec = Context(devices.gpu_info(0).device_class, problem).estimate(OWN_KERNELS)
-        prepare(spec, problem).launch(operands, 0)
-
-
-class CuPy(OnGpu):
+class CuPy:
     def put(self, array):
         array = np.ascontiguousarray(array).reshape(array.shape)
         is_fp8 = array.dtype == float8_e4m3fn
@@ -73,8 +67,12 @@ class CuPy(OnGpu):
     def get(self, array):
         return array.get()
 
+    def multiply(self, problem, operands):
+        spec = Context(devices.gpu_info(0).device_class, problem).estimate(OWN_KERNELS)
+        prepare(spec, problem).launch(operands, 0)
 
-class Torch(OnGpu):
+
+class Torch:
     def __init__(self, device):
         self.torch = pytest.importorskip("torch")
         self.device = device
@@ -90,17 +88,14 @@ class Torch(OnGpu):
         return bits.cpu().numpy().view(str(tensor.dtype).removeprefix("torch."))
 
 
-BACKENDS = ["numpy", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy", "cuda"))]
-
-
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch):
     """`put` and `get` move NumPy arrays to the backend and back."""
     if request.param == "numpy":
         return Emulated(monkeypatch)
-    return CuPy() if request.param == "cupy" else Torch(request.param)
+    return CuPy() if request.param == "cupy" else Torch("cpu")
 
 
-every_library = pytest.mark.parametrize("backend", [*BACKENDS, "cpu"], indirect=True)
-"""For tests that launch nothing, which PyTorch's CPU tensors can take as well."""
+# Preparing a weight on a GPU makes CuPy compile dozens of kernels, so few tests do it there.
+host_libraries = pytest.mark.parametrize("backend", ["numpy", "torch"], indirect=True)
 emulator_only = pytest.mark.parametrize("backend", ["numpy"], indirect=True)

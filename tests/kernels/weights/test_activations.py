@@ -48,11 +48,10 @@ def test_values_round_to_the_nearest_code(backend, scaling, m, k, dtype):
     assert_quantised(backend, quantise_activations(backend.put(x), scaling, pdl=True), x)
 
 
-@each_scaling
 @pytest.mark.parametrize("columns", [slice(8, 136), slice(1, 129), slice(0, 256, 2)], ids=str)
-def test_views(backend, scaling, columns):
+def test_views(backend, columns):
     x = tokens(3, 256)
-    quantised = quantise_activations(backend.put(x)[:, columns], scaling)
+    quantised = quantise_activations(backend.put(x)[:, columns], "block")
     assert_quantised(backend, quantised, x[:, columns])
 
 

@@ -6,7 +6,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.weights import from_awq, from_compressed_tensors, from_fp8, from_gptq
-from tests.emulator.backends import every_library
+from tests.emulator.backends import host_libraries
 
 N, K, GROUP = 24, 256, 64
 random = np.random.default_rng(0)
@@ -38,7 +38,7 @@ def gptq_tensors(zero_offset=1):
     return words(CODES).T, words((ZEROS.T - zero_offset) % 16), SCALES.T
 
 
-@every_library
+@host_libraries
 def test_awq(backend):
     weight = from_awq(*map(backend.put, awq_tensors()))
     assert (weight.group_size, weight.a_dtype) == (GROUP, "fp16")
@@ -50,7 +50,7 @@ def test_scales_are_rounded_for_bf16_activations():
     np.testing.assert_array_equal(weight.dequantise(), dequantised(scales=SCALES.astype(bfloat16)))
 
 
-@every_library
+@host_libraries
 @pytest.mark.parametrize(("checkpoint_format", "zero_offset"), [("gptq", 1), ("gptq_v2", 0)])
 def test_gptq(backend, checkpoint_format, zero_offset):
     tensors = map(backend.put, (*gptq_tensors(zero_offset), G_IDX))
@@ -58,7 +58,7 @@ def test_gptq(backend, checkpoint_format, zero_offset):
     np.testing.assert_array_equal(backend.get(weight.dequantise()), dequantised())
 
 
-@every_library
+@host_libraries
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_compressed_tensors_with_a_ragged_last_word_of_zeros(backend, symmetric):
     codes, zeros, scales = CODES[:21] - 8, ZEROS[:21] - 8, SCALES[:21].astype(bfloat16)
@@ -70,7 +70,7 @@ def test_compressed_tensors_with_a_ragged_last_word_of_zeros(backend, symmetric)
     np.testing.assert_array_equal(backend.get(weight.dequantise()), expected)
 
 
-@every_library
+@host_libraries
 @pytest.mark.parametrize("experts", [(), (3,)])
 @pytest.mark.parametrize(
     ("shape", "scaling"),

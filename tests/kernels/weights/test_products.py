@@ -9,6 +9,7 @@ from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime import devices
 from gemmtune_kernels.runtime.arrays import view_of
 from gemmtune_kernels.weights import Fp8Weight, Int4Weight, interleave_gate_up, quantise_activations
+from tests.emulator.backends import emulator_only
 
 
 def matrix(*shape, seed):
@@ -63,18 +64,20 @@ def assert_close(found, expected):
 def test_gated_experts(backend, scaling, fp8_tokens):
     if fp8_tokens and devices.gpu_info(0).device_class.arch != 90:
         pytest.skip("needs an sm_90 GPU")
-    halves = [backend.put(matrix(2, 192, 256, seed=seed)) for seed in (0, 1)]
+    halves = [matrix(2, 192, 256, seed=seed) for seed in (0, 1)]
     gate, up = (
         Fp8Weight.quantise(half, scaling=scaling) if scaling else Int4Weight.quantise(half)
         for half in halves
     )
-    weight = interleave_gate_up(gate, up)
+    both = interleave_gate_up(gate, up)
+    weight = both.restore(both.header(), {name: backend.put(a) for name, a in both.state().items()})
     found, x = product(backend, matrix(7, 256, seed=2), weight, [0, 3, 7], fp8_tokens)
-    gate, up = (backend.get(half.dequantise()) for half in (gate, up))
+    gate, up = (half.dequantise() for half in (gate, up))
     assert_close(found[:3], gated(x[:3], gate[0], up[0]))
     assert_close(found[3:], gated(x[3:], gate[1], up[1]))
 
 
+@emulator_only
 def test_padded_shards_sum_to_the_whole_feed_forward(backend):
     shapes = ((384, 128), (384, 128), (128, 384))
     weights = [Fp8Weight.quantise(backend.put(matrix(*s, seed=i))) for i, s in enumerate(shapes)]

@@ -11,7 +11,7 @@ from gemmtune_kernels.weights import (
     interleave_gate_up,
     minifloats,
 )
-from tests.emulator.backends import emulator_only, every_library
+from tests.emulator.backends import emulator_only, host_libraries
 
 FORMATS = {
     "int4": lambda matrix: Int4Weight.quantise(matrix, group_size=64),
@@ -41,7 +41,7 @@ def test_minifloats_agree_with_ml_dtypes(element, dtype):
     )
 
 
-@every_library
+@host_libraries
 @pytest.mark.parametrize(
     ("group_size", "symmetric", "dtype"),
     [(32, False, bfloat16), (128, True, np.float16), (None, False, np.float32)],
@@ -59,7 +59,7 @@ def test_int4_rounds_to_the_nearest_code(backend, group_size, symmetric, dtype):
     assert (errors.max(-1) <= 0.56 * step).all()  # Half a step, and the rounding of the scale.
 
 
-@every_library
+@host_libraries
 @pytest.mark.parametrize(
     ("scaling", "height", "width"), [("tensor", 200, 300), ("channel", 1, 300), ("block", 128, 128)]
 )
@@ -74,7 +74,7 @@ def test_fp8_fills_the_range_under_each_scale(backend, scaling, height, width):
     np.testing.assert_allclose(found, values, rtol=1 / 16, atol=scales.max() / 1024)
 
 
-@every_library
+@host_libraries
 @each_format
 def test_interleaving_keeps_every_value(backend, quantise):
     gate, up = (quantise(backend.put(matrix(2, 200, 192, seed=seed))) for seed in (1, 2))
@@ -84,7 +84,7 @@ def test_interleaving_keeps_every_value(backend, quantise):
         np.testing.assert_array_equal(both[:, :, half].reshape(expected.shape), expected)
 
 
-@every_library
+@host_libraries
 @pytest.mark.parametrize(("shape", "axis"), [((16,), None), ((16, 3), None), ((1, 16), -1)])
 def test_dense_arrays_interleave_in_runs_of_eight(backend, shape, axis):
     gate, up = (backend.put(np.full(shape, value, bfloat16)) for value in (1, 2))
@@ -93,7 +93,7 @@ def test_dense_arrays_interleave_in_runs_of_eight(backend, shape, axis):
     assert np.moveaxis(both, axis or 0, 0).reshape(32, -1)[:, 0].tolist() == ([1] * 8 + [2] * 8) * 2
 
 
-@every_library
+@host_libraries
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_shard_keeps_its_values_and_pads_only_with_zeros(backend, name):
     weight = FORMATS[name](backend.put(matrix(2, 400, 576)))
@@ -104,7 +104,7 @@ def test_a_shard_keeps_its_values_and_pads_only_with_zeros(backend, name):
     np.testing.assert_array_equal(backend.get(shard.dequantise()), expected)
 
 
-@every_library
+@host_libraries
 @each_format
 def test_a_saved_weight_loads_as_it_was(backend, quantise, tmp_path):
     half = quantise(backend.put(matrix(8, 64, dtype=np.float16)))
