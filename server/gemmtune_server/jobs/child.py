@@ -14,11 +14,10 @@ from threading import Event
 from typing import Any
 
 from gemmtune_kernels.context import Context
-from gemmtune_kernels.measure.search import anticipate, tune
-
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.errors import CudaError, GemmtuneError, GpuBusy, GpuFault
 from gemmtune_kernels.measure.gpu import Gpu
+from gemmtune_kernels.measure.search import anticipate, tune
 from gemmtune_kernels.spec import LaunchSpec
 from gemmtune_kernels.tuning import Environment, Fate, TuneRequest, TuneResult
 from gemmtune_server.jobs.errors import WorkerFailed

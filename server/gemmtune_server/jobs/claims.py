@@ -4,7 +4,7 @@ A write names its claim, and does nothing once the task is cancelled, finished o
 it is safe to repeat, and a worker that was cut off cannot store a second result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,8 @@ from gemmtune_server.jobs.transactions import now
 from gemmtune_server.store import results
 
 MAX_ATTEMPTS = 3
-_UNHANDED = {"handed_to": None, "workflow_id": None}
-_QUEUED = {"state": TaskState.QUEUED, "worker_id": None, "started_at": None}
+_UNHANDED: dict[str, Any] = {"handed_to": None, "workflow_id": None}
+_QUEUED: dict[str, Any] = {"state": TaskState.QUEUED, "worker_id": None, "started_at": None}
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +141,22 @@ def release_orphans(connection: sa.Connection, survives: sa.ColumnElement[bool])
         .where(tasks.c.state == TaskState.QUEUED, tasks.c.handed_to.is_not(None), ~a_listener)
         .values(_UNHANDED)
     )
+
+
+def workflows_of(connection: sa.Connection, worker: Identity) -> set[str]:
+    """Those of the unfinished tasks in this worker's queue."""
+    query = sa.select(tasks.c.workflow_id).where(
+        tasks.c.state.in_(UNFINISHED),
+        tasks.c.device_class == worker.device.name,
+        tasks.c.handed_to == worker.environment.name,
+    )
+    return set(connection.scalars(query))
+
+
+def release_ended(connection: sa.Connection, workflow_ids: Collection[str]) -> None:
+    """Queue again any task whose workflow has ended without settling it."""
+    unsettled = tasks.c.state.in_(UNFINISHED), tasks.c.workflow_id.in_(workflow_ids)
+    connection.execute(sa.update(tasks).where(*unsettled).values(_QUEUED | _UNHANDED))
 
 
 def _end(connection: sa.Connection, claim: Claim, **outcome: Any) -> None:

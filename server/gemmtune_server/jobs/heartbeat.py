@@ -48,7 +48,11 @@ class Heartbeat:
         # After an outage everyone looks dead. Give them time to show otherwise.
         silence_counts = time.monotonic() - self._connected_since > self._lost_after_s
         holders = self._queue.holders()
+        with self._database.read() as connection:
+            expected = claims.workflows_of(connection, self._worker)
+        ended = self._queue.ended(expected)
         with exclusive(self._database) as connection:
+            claims.release_ended(connection, ended)
             survives = roster.is_alive(now(connection)) if silence_counts else roster.PRESENT
             claims.release_orphans(connection, survives)
             roster.lead_if_newest(connection, self._worker, survives)

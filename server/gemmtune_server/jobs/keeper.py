@@ -37,16 +37,19 @@ class Keeper(Thread):
         self._has_served = False
         self.settled = Event()
         self.failure: GemmtuneError | None = None
-        self.drain_limit_s: float | None = None
-        """Set to stop the worker."""
+        self._stopping = Event()
+        self._drain_limit_s = math.inf
+
+    def stop(self, drain_limit_s: float) -> None:
+        """Returns at once. A later call may shorten the limit."""
+        self._drain_limit_s = drain_limit_s
+        self._stopping.set()
 
     def run(self) -> None:
         try:
             with closing(self._lock_card() if self._gpu.physical else self._lock_seat()) as lock:
-                while self.drain_limit_s is None:
-                    self._keep_worker(lock)
-                    if self.drain_limit_s is None:
-                        time.sleep(_RESTART_PAUSE_S)
+                while not self._stopping.is_set():
+                    self._stopping.wait(self._keep_worker(lock))
         except (GemmtuneError, OSError) as error:
             self.failure = error if isinstance(error, GemmtuneError) else WorkerFailed(str(error))
             _log.warning("no worker for %s: %s", self._gpu.name, error)
@@ -55,7 +58,7 @@ class Keeper(Thread):
 
     def _lock_card(self) -> GpuLock:
         lock = GpuLock(self._gpu.name, str(self._database))
-        while self.drain_limit_s is None and not lock.acquire():
+        while not self._stopping.is_set() and not lock.acquire():
             time.sleep(_POLL_INTERVAL_S)  # First, so that a new holder has announced itself.
             holder = lock.holder()
             if holder and holder.database != str(self._database):
@@ -78,29 +81,33 @@ class Keeper(Thread):
             lock.close()
         return lock
 
-    def _keep_worker(self, lock: GpuLock) -> None:
-        """Run a worker until it ends. Raises unless starting another could help."""
+    def _keep_worker(self, lock: GpuLock) -> float:
+        """Run a worker until it ends. Returns the pause before the next, or raises to give up."""
         gpu = replace(self._gpu, name=lock.name)
         process = Subprocess(_work, self._database.url, gpu, self._settings)
         try:
             self._attend(process.connection, lock)
-        except WorkerFailed:
-            raise
+        except GpuHeld as error:  # By a worker of this database, in another container.
+            _log.warning("waiting for %s: %s", gpu.name, error)
+            self.settled.set()
+            return self._settings.lost_after_s
         except GemmtuneError as error:
-            if not (self._has_served or isinstance(error, GpuHeld)):
+            if isinstance(error, WorkerFailed) or not self._has_served:
                 raise
             _log.warning("starting the worker for %s again: %s", gpu.name, error)
         except (EOFError, ConnectionError):
-            if self.drain_limit_s is None:
+            if not self._stopping.is_set():
                 if not self._has_served:
                     raise WorkerFailed(f"the worker for {gpu.name} died as it started") from None
                 _log.warning("the worker for %s has ended: starting another", gpu.name)
         finally:
             process.kill()
+        return _RESTART_PAUSE_S
 
     def _attend(self, worker: Connection, lock: GpuLock) -> None:
         """Listen to the worker, and pass on the order to stop."""
-        registered, told_s, deadline = False, None, math.inf
+        registered = False
+        allowed_s = deadline = math.inf
         while time.monotonic() < deadline:
             if worker.poll(_POLL_INTERVAL_S):
                 if error := worker.recv():
@@ -108,12 +115,11 @@ class Keeper(Thread):
                 registered = self._has_served = True
                 lock.announce(ready=True)
                 self.settled.set()
-            limit_s = self.drain_limit_s
-            if limit_s is not None and limit_s != told_s:
+            if self._drain_limit_s < allowed_s:
                 if not registered:
                     return
-                worker.send(told_s := limit_s)
-                deadline = time.monotonic() + limit_s + _EXIT_LIMIT_S
+                worker.send(allowed_s := self._drain_limit_s)
+                deadline = time.monotonic() + allowed_s + _EXIT_LIMIT_S
 
 
 def _work(supervisor: Connection, url: str, gpu: GpuSlot, settings: WorkerSettings) -> None:

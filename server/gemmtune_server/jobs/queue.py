@@ -93,6 +93,18 @@ class TaskQueue:
         pending = DBOS.list_workflows(status="PENDING", load_input=False, load_output=False)
         return {workflow.executor_id for workflow in pending if workflow.executor_id}
 
+    def ended(self, workflow_ids: set[str]) -> set[str]:
+        """Those that DBOS will not run again."""
+        if not workflow_ids:
+            return set()
+        alive = DBOS.list_workflows(
+            workflow_ids=list(workflow_ids),
+            status=["ENQUEUED", "PENDING"],
+            load_input=False,
+            load_output=False,
+        )
+        return workflow_ids - {workflow.workflow_id for workflow in alive}
+
     def recover(self, worker_ids: Collection[str]) -> None:
         DBOS.recover_workflows(list(worker_ids))
 

@@ -23,6 +23,8 @@ from gemmtune_server.store import bests
 from gemmtune_server.store.database import OUTAGES, Database
 
 MAX_BUSY_TRIES = 5
+MAX_CROWDED_RETRIES = 2
+"""After which timings taken beside another process's load are stored, marked as disturbed."""
 MAX_CASUALTIES = 16
 MAX_UNEXPLAINED_CRASHES = 3
 _LOOKAHEAD = 3
@@ -44,7 +46,11 @@ class Runner:
         """Raises `WorkerFailed`, having given the task back, if the GPU is no longer sound."""
         try:
             result = self._tune(*_patiently(partial(self._prepare, claim, task)), abandon)
-            self._write(lambda c: claims.finish(c, claim, result, narrowed=bool(task.families)))
+            crowded = result.conditions.disturbance and result.conditions.other_processes
+            if crowded and task.busy_count < MAX_CROWDED_RETRIES:
+                raise GpuBusy(result.conditions.disturbance)
+            narrowed = bool(task.families)
+            self._write(partial(claims.finish, claim=claim, result=result, narrowed=narrowed))
         except Abandoned:
             self._write(partial(claims.give_back, claim=claim, reason="its worker stopped"))
         except WorkerFailed as error:

@@ -12,7 +12,7 @@ class WorkerSettings:
     """For one candidate running alone; large problems get more."""
     silence_limit_s: float = 600.0
     """For a GPU child that reports nothing, beyond the task's budget."""
-    busy_backoff_s: float = 1.0
+    busy_backoff_s: float = 0.5
     """The first pause after finding the GPU busy. It doubles each time."""
     drain_limit_s: float = 60.0
     """How long a running task may delay a shutdown."""

@@ -69,6 +69,6 @@ class Supervisor:
 
     def _stop(self, limit_s: float) -> None:
         for keeper in self._keepers:
-            keeper.drain_limit_s = limit_s
+            keeper.stop(limit_s)
         for keeper in self._keepers:
             keeper.join()

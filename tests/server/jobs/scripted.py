@@ -125,4 +125,6 @@ class ScriptedTrack:
         return {spec: Timing(time_us, time_us, time_us, 10) for spec, time_us in times.items()}
 
     def conditions(self):
+        if self.action == "crowded":
+            return Conditions(other_processes=1, disturbance="another process was running")
         return Conditions()

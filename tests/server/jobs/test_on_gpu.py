@@ -8,6 +8,7 @@ from gemmtune._wire_results import decode_result
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.jobs.gpus import GpuSlot, local_gpus
+from gemmtune_server.jobs.runner import MAX_CROWDED_RETRIES
 from gemmtune_server.jobs.settings import WorkerSettings
 from gemmtune_server.jobs.supervisor import Supervisor
 from tests.server.jobs.harness import finish, on_sqlite, stored, submit
@@ -27,13 +28,12 @@ def test_discovery_names_the_card_and_opens_no_context():
     from gemmtune_kernels.runtime.devices import gpu_info
 
     name, active = subprocess.check_output([sys.executable, "-c", DISCOVERY], text=True).split()
-    assert name.removeprefix("GPU-") == gpu_info(0).uuid.removeprefix("GPU-")
-    assert active == "0"
+    assert (name, active) == (gpu_info(0).uuid, "0")
 
 
 @on_sqlite
 def test_wrong_faulting_and_overrunning_kernels_are_recorded_and_the_job_goes_on(jobs, script):
-    from tests.server.jobs.rogue import RogueGpu
+    from tests.server.jobs.rogue import ScriptedRogueGpu
 
     fates = {"wrong": "wrong", "fault": "faulted", "overrun": "timed_out"}
     problems = {action: Problem(m, 512, 512) for m, action in enumerate(fates, start=6)}
@@ -41,8 +41,9 @@ def test_wrong_faulting_and_overrunning_kernels_are_recorded_and_the_job_goes_on
         script.order(problem, action)
     too_large = Problem(1 << 20, 1 << 20, 64)
 
-    gpu = GpuSlot(local_gpus()[0].name, partial(RogueGpu, script))
-    with Supervisor(jobs.database.url, [gpu], WorkerSettings(trial_limit_s=4)) as supervisor:
+    settings = WorkerSettings(trial_limit_s=4, busy_backoff_s=0.01)
+    gpu = GpuSlot(local_gpus()[0].name, partial(ScriptedRogueGpu, script))
+    with Supervisor(jobs.database.url, [gpu], settings) as supervisor:
         supervisor.wait_ready()
         devices = [parse_device(jobs.workers()[0].device_class)]
         job = finish(jobs, submit(jobs, [*problems.values(), too_large], devices=devices))
@@ -56,4 +57,5 @@ def test_wrong_faulting_and_overrunning_kernels_are_recorded_and_the_job_goes_on
         (rogue,) = (each for each in result.candidates if str(each.spec) == swap["subject"])
         assert (rogue.fate, bool(rogue.reason)) == (fates[action], True), rogue
         assert result.spec != rogue.spec
-    assert jobs.workers()[0].child_restarts == 2
+    # On a GPU that other tests share, a task may be requeued and so meet its rogue again.
+    assert 2 <= jobs.workers()[0].child_restarts <= 2 * (1 + MAX_CROWDED_RETRIES)

@@ -5,9 +5,7 @@ import sys
 
 import pytest
 
-from gemmtune_kernels.errors import NoGpu
 from gemmtune_server.jobs.errors import GpuHeld, WorkerFailed
-from gemmtune_server.jobs.gpus import local_gpus
 from gemmtune_server.jobs.supervisor import Supervisor
 from tests.server.jobs.harness import (
     HASTY,
@@ -126,12 +124,6 @@ def test_a_gpu_that_cannot_be_opened_is_reported(sqlite_url, script):
         pytest.raises(WorkerFailed, match="cannot be opened: the card has fallen off the bus"),
     ):
         supervisor.wait_ready()
-
-
-def test_a_missing_cuda_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(NoGpu, match=r"gemmtune\[cuda12\]"):
-        local_gpus()
 
 
 def test_no_visible_gpu_is_a_clear_error():

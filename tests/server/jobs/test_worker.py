@@ -1,14 +1,19 @@
 """One real worker, with DBOS and a child process, on a scripted GPU."""
 
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
+from dbos import DBOSClient
 
 from gemmtune._wire_results import decode_result
+from gemmtune_server.jobs.retention import prune_jobs
 from gemmtune_server.jobs.runner import MAX_BUSY_TRIES
 from gemmtune_server.jobs.service import JobService
 from gemmtune_server.jobs.supervisor import Supervisor
+from gemmtune_server.jobs.tables import tasks
 from gemmtune_server.store.database import Database
 from tests.server.jobs.harness import HASTY, eventually, finish, layer, states, stored, submit
 from tests.server.jobs.scripted import Script
@@ -24,6 +29,13 @@ def served(request, tmp_path_factory):
     with Database.open(url) as database, Supervisor(database.url, [script.gpu()], HASTY) as workers:
         workers.wait_ready()
         yield JobService(database), script
+
+
+@contextmanager
+def dbos_client(jobs):
+    client = DBOSClient(system_database_url=jobs.database.url, application_name="gemmtune")
+    yield client
+    client.destroy()
 
 
 def test_one_child_tunes_task_after_task_and_hears_what_comes_next(served):
@@ -83,6 +95,35 @@ def test_each_problem_ends_with_a_winner_or_a_reason(served):
     assert len({event["child"] for event in script.events("try", crowded)}) == 1
 
 
+def test_timings_beside_another_process_are_taken_again_and_at_last_marked(served):
+    jobs, script = served
+    briefly, always = problems = layer(1, 2)
+    script.order(briefly, "crowded", None)
+    script.order(always, "crowded")
+    finish(jobs, submit(jobs, problems))
+    assert [len(script.events("try", problem)) for problem in problems] == [2, 3]
+    marks = [result.conditions.disturbance for p in problems for result in stored(jobs, p)]
+    assert marks == ["", "another process was running"]
+
+
+def test_a_task_that_dbos_has_lost_is_queued_again(served):
+    jobs, script = served
+    (blocker,), (problem,) = layer(1), layer(1)
+    script.order(blocker, "hold")
+    job = submit(jobs, [blocker, problem])
+
+    def its_workflow():
+        with jobs.database.read() as connection:
+            return connection.scalar(
+                sa.select(tasks.c.workflow_id).filter_by(problem_key=problem.key)
+            )
+
+    with dbos_client(jobs) as client:
+        client.delete_workflow(eventually(its_workflow))
+    script.order(blocker)
+    assert finish(jobs, job).state == "succeeded"
+
+
 def test_cancel_stops_the_running_task_and_priority_picks_the_next(served):
     jobs, script = served
     (endless,), routine, urgent = layer(1), layer(1, 2, 3), layer(1, 2, 3)
@@ -100,6 +141,23 @@ def test_cancel_stops_the_running_task_and_priority_picks_the_next(served):
     assert (states(jobs, doomed), stored(jobs, endless)) == (["cancelled"], [])
 
 
+def test_pruning_deletes_old_jobs_and_keeps_unfinished_ones_and_results(served):
+    jobs, _ = served
+    problems = layer(1)
+    waiting = submit(jobs, layer(1), environment="absent")
+    old = finish(jobs, submit(jobs, problems))
+    newest = submit(jobs, problems)
+    with dbos_client(jobs) as client:
+        finished = eventually(lambda: client.list_workflows(status="SUCCESS"))
+        assert prune_jobs(jobs.database, older_than_days=1) == 0
+        assert jobs.get(old.id) == old
+
+        assert prune_jobs(jobs.database, older_than_days=0) >= 1
+        assert client.list_workflows(workflow_ids=[finished[0].workflow_id]) == []
+    assert [job.id for job in jobs.recent()] == [newest.id, waiting.id]
+    assert len(stored(jobs, problems[0])) == 1
+
+
 class Canary:
     """Leaves a file behind if it is ever unpickled."""
 
@@ -111,19 +169,14 @@ class Canary:
 
 
 def test_a_pickle_in_the_database_is_not_loaded(served, tmp_path):
-    from dbos import DBOSClient
-
     jobs, _ = served
     (worker,) = jobs.workers()
-    client = DBOSClient(system_database_url=jobs.database.url, application_name="gemmtune")
     queue = f"{worker.device_class} {worker.environment}"
     options = {"workflow_name": "tune", "queue_name": queue, "app_version": "1"}
-    workflow = client.enqueue(options, Canary(tmp_path / "unpickled")).workflow_id
-    eventually(
-        lambda: client.list_workflows(
-            workflow_ids=[workflow], status="ERROR", load_input=False, load_output=False
+    with dbos_client(jobs) as client:
+        client.enqueue(options, Canary(tmp_path / "unpickled"))
+        eventually(
+            lambda: client.list_workflows(status="ERROR", load_input=False, load_output=False)
         )
-    )
-    client.destroy()
     assert finish(jobs, submit(jobs, layer(1))).state == "succeeded"
     assert not (tmp_path / "unpickled").exists()

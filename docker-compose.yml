@@ -1,0 +1,86 @@
+# A fleet on one host: see docs/fleet.md. It has no default secrets.
+#
+#   docker compose --profile gpu up       with a worker for each GPU
+#   docker compose --profile replay up    on a machine that has none
+
+name: gemmtune
+
+x-database: &database
+  GEMMTUNE_DB: postgresql://gemmtune@postgres/gemmtune
+  PGPASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
+
+x-gemmtune: &gemmtune
+  build:
+    context: .
+    args:
+      CUDA: ${GEMMTUNE_CUDA:-cuda12}
+  init: true
+  restart: unless-stopped
+  depends_on:
+    postgres:
+      condition: service_healthy
+
+x-worker: &worker
+  <<: *gemmtune
+  environment: *database
+  stop_grace_period: 75s # A running task has 60 s to finish.
+  healthcheck:
+    test: [CMD, python, -m, gemmtune_server.jobs.health]
+    interval: 30s
+    start_period: 60s
+
+services:
+  postgres:
+    image: postgres:17
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: gemmtune
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
+    volumes:
+      - database:/var/lib/postgresql/data
+    healthcheck:
+      # Over TCP, since the socket already answers while the image is still setting up.
+      test: [CMD, pg_isready, --host, localhost, --username, gemmtune]
+      interval: 5s
+      start_period: 30s
+
+  api:
+    <<: *gemmtune
+    command: [serve, --no-workers]
+    environment:
+      <<: *database
+      GEMMTUNE_LISTEN: 0.0.0.0:50051
+      GEMMTUNE_READ_TOKEN: ${GEMMTUNE_READ_TOKEN:?choose a token for lookups}
+      GEMMTUNE_WRITE_TOKEN: ${GEMMTUNE_WRITE_TOKEN:?choose a token for jobs and pins}
+      # For the health check.
+      GEMMTUNE_SERVER: 127.0.0.1:50051
+      GEMMTUNE_TOKEN: ${GEMMTUNE_READ_TOKEN:?choose a token for lookups}
+    ports:
+      - ${GEMMTUNE_PUBLISH:-127.0.0.1:50051}:50051
+    healthcheck:
+      test: [CMD, gemmtune, revision]
+      interval: 30s
+      start_period: 60s
+
+  worker:
+    <<: *worker
+    profiles: [gpu]
+    command: [worker]
+    volumes:
+      - kernels:/home/gemmtune/.cache
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: all
+              capabilities: [gpu]
+
+  replay-worker:
+    <<: *worker
+    profiles: [replay]
+    command: [worker, --replay, h100]
+
+volumes:
+  database:
+  kernels:
