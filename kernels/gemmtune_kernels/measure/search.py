@@ -1,7 +1,7 @@
 """Finding the fastest kernel that is right.
 
-Each candidate first runs alone and is verified. Two heats thin the field, the second also trying
-more settings of the leading kernels. Those left are verified across the range of m that they
+Each candidate first runs alone and is verified. Heats thin the field, the later ones also trying
+the neighbours of the leaders. Those left are verified across the range of m that they
 would serve, and timed afresh in a final, so that the stored figure is nobody's lucky sample.
 Timings from different races are never compared, since clocks drift between them.
 """
@@ -23,14 +23,14 @@ from gemmtune_kernels.measure.criteria import (
 from gemmtune_kernels.measure.field import Field
 from gemmtune_kernels.measure.gpu import Gpu, Rejected, Track, Watch, unwatched
 from gemmtune_kernels.measure.ranking import fastest_first, front_runners, is_library, winner
-from gemmtune_kernels.measure.shortlist import REACH, shortlist, siblings
+from gemmtune_kernels.measure.shortlist import REACH, neighbours, prospects, shortlist
 from gemmtune_kernels.spec import LaunchSpec
 from gemmtune_kernels.tuning import Fate, Timing, TuneRequest, TuneResult
 
 Timings = dict[LaunchSpec, Timing]
 
 _HEAT = IterationCount(3)
-_FIRST_MARGIN, _SECOND_MARGIN = 0.08, 0.03
+_HEAT_MARGIN, _FINAL_MARGIN = 0.08, 0.03
 _FINAL_PRECISION = 0.003
 _ADMISSION_SHARE = 0.4
 """Of a time budget, after which no more candidates are let in. Racing them takes the rest."""
@@ -52,7 +52,7 @@ def anticipate(gpu: Gpu, requests: Iterable[TuneRequest]) -> None:
     for request in requests:
         if not request.problem.empty:
             estimates_us = Field(gpu.device_class, request).untried_us
-            gpu.compile_ahead(request.problem, shortlist(estimates_us, REACH[request.effort]))
+            gpu.compile_ahead(request.problem, prospects(estimates_us, REACH[request.effort]))
 
 
 def checkpoints(m: int) -> list[int]:
@@ -118,12 +118,13 @@ class _Search:
     def _heats(self) -> list[LaunchSpec]:
         field, reach = self._field, self._reach
         timings = self._contenders(self._race(list(self._errors), _HEAT))
-        newcomers = self._admit(siblings(fastest_first(timings), field.untried_us, reach))
-        survivors = front_runners(timings, reach.survivors, _FIRST_MARGIN)
-        if newcomers or len(survivors) > reach.finalists:
-            timings = self._contenders(self._race([*survivors, *newcomers], _HEAT))
+        for count in reach.newcomers:
+            newcomers = neighbours(fastest_first(timings), field.untried_us, count)
+            self._gpu.compile_ahead(self._problem, newcomers)
+            survivors = front_runners(timings, reach.survivors, _HEAT_MARGIN)
+            timings = self._contenders(self._race([*survivors, *self._admit(newcomers)], _HEAT))
         by_right = [s for s in (field.incumbent, DEFAULT_SPEC) if s and s in self._errors]
-        return [*front_runners(timings, reach.finalists, _SECOND_MARGIN), *by_right]
+        return [*front_runners(timings, reach.finalists, _FINAL_MARGIN), *by_right]
 
     def _next_shortlist(self) -> list[LaunchSpec]:
         specs = shortlist(self._field.untried_us, self._reach)

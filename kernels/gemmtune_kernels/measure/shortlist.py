@@ -1,7 +1,8 @@
 """Which of the cost model's candidates get to run, and how hard each effort tries.
 
-The model knows roughly what is fast, but not which of two near designs is faster. So a shortlist
-spreads over families, tiles and splits before it spends a place on a near twin.
+The model knows roughly what is fast, but can be a quarter out between two tiles or two splits of k,
+and hardly tells finer choices apart. So the first heat spreads over tiles and splits, and later
+ones look round whatever ran fastest.
 """
 
 import itertools
@@ -9,109 +10,110 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from gemmtune_kernels.spec import LaunchSpec
 from gemmtune_kernels.tuning import Effort
-
-_Item = TypeVar("_Item")
-_ALL = sys.maxsize
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Reach:
     horizon: float
-    """Specs estimated at more than this many times the best never run, but for a family's best."""
-    kernels: int
-    """Each costs a compilation."""
-    settings: int
-    """Of each kernel, in the first heat."""
-    siblings: int
-    """Further settings of the kernels that lead the first heat, which join the second."""
+    """Specs estimated at over this many times the best stay out of the first heat."""
+    entrants: int
+    """Own kernels in the first heat."""
+    newcomers: tuple[int, ...]
+    """For each later heat, how many neighbours of the leaders join it."""
     survivors: int
-    """Of the first heat."""
+    """Of each heat."""
     finalists: int
     final_rounds: int
 
 
 REACH = {
     Effort.QUICK: Reach(
-        horizon=1.5, kernels=5, settings=2, siblings=0, survivors=3, finalists=2, final_rounds=7
+        horizon=1.5, entrants=12, newcomers=(8,), survivors=3, finalists=2, final_rounds=7
     ),
     Effort.DEFAULT: Reach(
-        horizon=2.0, kernels=16, settings=3, siblings=24, survivors=8, finalists=4, final_rounds=15
+        horizon=2.0, entrants=56, newcomers=(32, 16), survivors=6, finalists=4, final_rounds=15
     ),
     Effort.EXHAUSTIVE: Reach(
         horizon=4.0,
-        kernels=_ALL,
-        settings=_ALL,
-        siblings=0,
+        entrants=sys.maxsize,
+        newcomers=(0,),
         survivors=24,
         finalists=8,
         final_rounds=31,
     ),
 }
-_LEADING_KERNELS = 3
+_LEADERS = 4
 
 
 def shortlist(estimates_us: Mapping[LaunchSpec, float], reach: Reach) -> list[LaunchSpec]:
-    """The first heat's own kernels, the most promising first."""
-    ranked = sorted(estimates_us, key=lambda spec: (estimates_us[spec], spec))
-    if not ranked:
-        return []
-    family_bests = [specs[0] for specs in _grouped(ranked, lambda spec: spec.family)]
-    limit_us = reach.horizon * estimates_us[ranked[0]]
-    in_sight = [spec for spec in ranked if estimates_us[spec] <= limit_us]
-
-    bests = [specs[0] for specs in _grouped(in_sight, _kernel)]
-    # Half of the places go by the estimate alone, and the rest to tiles that have none yet.
-    trusted = bests[: reach.kernels // 2]
-    chosen = list(dict.fromkeys([*family_bests, *trusted, *_in_turns(_grouped(bests, _tile))]))
-    settings = {_kernel(specs[0]): specs for specs in _grouped(in_sight, _kernel)}
-    return _in_turns(
-        _spread(settings.get(_kernel(spec), [spec]))[: reach.settings]
-        for spec in chosen[: max(reach.kernels, len(family_bests))]
-    )
+    """The first heat's own kernels, the most promising first. Every family has a place."""
+    family_bests = [specs[0] for specs in _grouped(_ranked(estimates_us), lambda spec: spec.family)]
+    in_sight = _in_sight(estimates_us, reach)
+    # Within a design, another kernel says more than another setting of the same one.
+    designs = (_in_turns(_grouped(specs, _kernel)) for specs in _grouped(in_sight, _design))
+    return list(dict.fromkeys([*family_bests, *_in_turns(designs)]))[: reach.entrants]
 
 
-def siblings(
-    leaders: Sequence[LaunchSpec], untried_us: Mapping[LaunchSpec, float], reach: Reach
+def prospects(estimates_us: Mapping[LaunchSpec, float], reach: Reach) -> list[LaunchSpec]:
+    """A spec of each kernel that the first heat needs, and then of those that later ones may."""
+    specs = [*shortlist(estimates_us, reach), *_in_sight(estimates_us, reach)]
+    return [same_kernel[0] for same_kernel in _grouped(specs, _kernel)]
+
+
+def neighbours(
+    standings: Sequence[LaunchSpec], untried_us: Mapping[LaunchSpec, float], count: int
 ) -> list[LaunchSpec]:
-    """Untried settings of the kernels that ran fastest. They need no new compilation."""
+    """The untried specs that differ least from the leaders, each of another design."""
+    depths = _grouped(_ranked(untried_us), lambda spec: (_kernel(spec), spec.split_k))
 
-    def neighbours(leader: LaunchSpec) -> list[LaunchSpec]:
-        def distance(spec: LaunchSpec) -> tuple[int, float, LaunchSpec]:
-            changes = sum(
-                getattr(spec, name) != getattr(leader, name)
-                for name in ("split_k", "stages", "swizzle")
-            )
-            return changes, untried_us[spec], spec
+    def nearest_first(leader: LaunchSpec) -> list[LaunchSpec]:
+        """Each further depth or swizzle counts as half a step, or they would crowd out the rest."""
+        steps = {
+            spec: _changes(leader, spec) + place / 2
+            for specs in depths
+            if specs[0].family == leader.family
+            for place, spec in enumerate(specs)
+        }
+        return sorted(steps, key=steps.__getitem__)
 
-        return sorted((s for s in untried_us if _kernel(s) == _kernel(leader)), key=distance)
+    leaders = [specs[0] for specs in _grouped(standings, _design)][:_LEADERS]
+    return list(dict.fromkeys(_in_turns(map(nearest_first, leaders))))[:count]
 
-    candidates = filter(None, (neighbours(specs[0]) for specs in _grouped(leaders, _kernel)))
-    return _in_turns(itertools.islice(candidates, _LEADING_KERNELS))[: reach.siblings]
+
+def _ranked(estimates_us: Mapping[LaunchSpec, float]) -> list[LaunchSpec]:
+    return sorted(estimates_us, key=lambda spec: (estimates_us[spec], spec))
+
+
+def _in_sight(estimates_us: Mapping[LaunchSpec, float], reach: Reach) -> list[LaunchSpec]:
+    limit_us = reach.horizon * min(estimates_us.values(), default=0)
+    return [spec for spec in _ranked(estimates_us) if estimates_us[spec] <= limit_us]
 
 
 def _kernel(spec: LaunchSpec) -> Hashable:
     return spec.family, spec.params
 
 
-def _tile(spec: LaunchSpec) -> Hashable:
+def _design(spec: LaunchSpec) -> Hashable:
+    """How the work is cut up, which matters most."""
     params = dict(spec.params)
-    return spec.family, params.get("tile_m"), params.get("tile_n")
+    return spec.family, params.get("tile_m"), params.get("tile_n"), spec.split_k
 
 
-def _spread(settings: Sequence[LaunchSpec]) -> list[LaunchSpec]:
-    """Each split's best before any split's second."""
-    return _in_turns(_grouped(settings, lambda spec: spec.split_k))
+def _changes(one: LaunchSpec, other: LaunchSpec) -> int:
+    changed_params = {name for name, _ in set(one.params) ^ set(other.params)}
+    return len(changed_params) + (one.split_k != other.split_k)
 
 
-def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+def _grouped(
+    specs: Iterable[LaunchSpec], key: Callable[[LaunchSpec], Hashable]
+) -> list[list[LaunchSpec]]:
     """Groups come in the order of their first members."""
     groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
+    for spec in specs:
+        groups[key(spec)].append(spec)
     return list(groups.values())
 
 

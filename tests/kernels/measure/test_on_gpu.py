@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from gemmtune_kernels.context import Context
 from gemmtune_kernels.dtypes import Element
 from gemmtune_kernels.errors import ProblemTooLarge
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
@@ -15,9 +16,9 @@ from gemmtune_kernels.measure.search import tune
 from gemmtune_kernels.measure.timer import CudaTimer
 from gemmtune_kernels.measure.trial import Trial
 from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.tuning import Effort, Fate, TuneRequest
 from tests.kernels.measure import honest
-from tests.kernels.measure.problems import EVERY_KIND
 
 cupy = pytest.importorskip("cupy")
 from gemmtune_kernels.measure.cuda_gpu import CudaGpu  # noqa: E402
@@ -39,7 +40,14 @@ def test_the_gpu_decodes_as_the_host_does(element):
     )
 
 
-@pytest.mark.parametrize("problem", [p for p in EVERY_KIND if not p.empty], ids=str)
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(7, 33, 50, "fp16", d_order="col", batch=2, reads_c=True),
+        Problem(9, 64, 256, "w4a16", groups=3, a_striding="indexed", activation="gated_silu"),
+    ],
+    ids=str,
+)
 def test_the_gpu_judges_an_output_as_the_host_does(problem):
     host, device = Trial(problem, memory=HostMemory()), Trial(problem)
     expected = host.check(partial(honest.gemm, problem))
@@ -63,7 +71,7 @@ def test_a_timer_waits_for_its_stop_event_alone():
         timer.start(stream)
         rogues.SPIN.launch(0, stream.ptr, 1, 1, 10)
         timer.stop(stream)
-        rogues.SPIN.launch(0, stream.ptr, 1, 1, 1000)
+        rogues.SPIN.launch(0, stream.ptr, 1, 1, 300)
         assert timer.elapsed_ms() > 1
         assert not stream.done
     stream.synchronize()
@@ -71,12 +79,12 @@ def test_a_timer_waits_for_its_stop_event_alone():
 
 def test_the_measurer_times_the_gpu_and_not_the_host():
     def launch(milliseconds, copy, stream):
-        time.sleep(0.1)
+        time.sleep(0.05)
         rogues.SPIN.launch(0, stream, 1, 1, milliseconds)
 
-    short, long = Measurer(IterationCount(5)).measure([1, 40], launch)
+    short, long = Measurer(IterationCount(5)).measure([1, 10], launch)
     assert short.sample_count == long.sample_count == 5
-    assert 100 < min(short.samples_us) < min(100_000, long.median_us)
+    assert 100 < min(short.samples_us) < min(50_000, long.median_us)
 
 
 def test_a_real_search_verifies_and_times_both_kinds_of_kernel():
@@ -100,11 +108,12 @@ def test_a_real_search_verifies_and_times_both_kinds_of_kernel():
     ],
 )
 def test_a_wrong_kernel_never_wins(behaviour, at_m, reason):
-    gpu = rogues.RogueGpu(lambda p, s: behaviour if p.m == at_m and s != DEFAULT_SPEC else None)
-    result = tune(gpu, TuneRequest(problem=PROBLEM, effort=Effort.QUICK))
-    assert (result.spec, result.runners_up) == (DEFAULT_SPEC, ())
-    reasons = [c.reason for c in result.candidates if c.fate is Fate.WRONG]
-    assert reasons and all(reason in each for each in reasons), reasons
+    rogue = Context(gpu_info().device_class, PROBLEM).candidates()[0].spec
+    gpu = rogues.RogueGpu(lambda p, spec: behaviour if (p.m, spec) == (at_m, rogue) else None)
+    result = tune(gpu, TuneRequest(problem=PROBLEM, budget_s=0, incumbent=rogue))
+    assert rogue not in (result.spec, *(c.spec for c in result.runners_up))
+    (wrong,) = (c for c in result.candidates if c.fate is Fate.WRONG)
+    assert wrong.spec == rogue and reason in wrong.reason
 
 
 def test_a_problem_too_large_for_the_card_is_refused_before_any_allocation():

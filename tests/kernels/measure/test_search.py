@@ -47,7 +47,7 @@ def test_every_candidate_is_accounted_for_and_the_field_narrows(gpu):
     result = search(gpu)
     assert {each.spec for each in result.candidates} >= {*gpu.ranked, *gpu.library}
     assert all(each.reason or each.timing for each in result.candidates)
-    assert len(gpu.ranked) > len(gpu.races[0]) > len(gpu.races[1]) > len(gpu.races[2])
+    assert len(gpu.ranked) > len(gpu.races[0]) > len(gpu.races[1]) > len(gpu.races[-1])
 
 
 def test_more_effort_tries_more(gpu):
@@ -59,7 +59,7 @@ def test_more_effort_tries_more(gpu):
     assert counts[0] < counts[1] < counts[2]
 
 
-def test_a_setting_that_the_model_underrates_is_found_through_its_sibling(gpu):
+def test_a_spec_that_the_model_underrates_is_found_through_a_neighbour(gpu):
     search(gpu)
     latecomer = next(spec for spec in gpu.races[1] if spec not in gpu.races[0])
     gpu.times_us[latecomer] = gpu.best_us / 2
@@ -166,7 +166,7 @@ def test_a_tie_breaks_the_same_way_whoever_is_luckier(gpu):
 def test_a_disturbed_race_is_run_again_and_marked_if_that_does_not_help(gpu, disturbances):
     gpu.disturbances = list(disturbances)
     result = search(gpu)
-    assert len(gpu.races) > 4
+    assert sum(DEFAULT_SPEC in race and len(race) < 8 for race in gpu.races) == 2
     assert result.conditions.disturbance == "".join(disturbances[1:])
 
 
@@ -176,11 +176,11 @@ def test_no_budget_at_all_still_gives_a_verified_winner(gpu):
     assert candidate(result, HEURISTIC).reason == "out of time"
 
 
-def test_anticipating_compiles_all_that_the_search_will_need(gpu):
+def test_anticipating_compiles_all_of_the_first_heat(gpu):
     anticipate(gpu, [TuneRequest(problem=PROBLEM), TuneRequest(problem=PROBLEM.with_m(0))])
-    compiled = {(spec.family, spec.params) for spec in gpu.compiled}
+    anticipated = {spec.params for spec in gpu.compiled}
     search(gpu)
-    assert compiled == {(s.family, s.params) for s in tried(gpu) if s.family != "cublaslt"}
+    assert anticipated >= {spec.params for spec in gpu.races[0] if spec not in gpu.library}
 
 
 @pytest.mark.parametrize("m", [1, 3, 16, 17, 100, 2001, 4096])
