@@ -19,7 +19,7 @@ from gemmtune_kernels.problem import Problem
 STRIP_ROWS = 64
 WARPGROUP_THREADS = 128
 BARRIER_AREA_BYTES = 1024
-MAX_STAGES = 32
+MAX_STAGES = 24
 _SLAB_ROW_BYTES = 128
 _BLOB_K = 128
 
@@ -32,6 +32,10 @@ class HopperKernel(Kernel):
     """Those that share one tile."""
     teams: int = 1
     """Sets of such warpgroups that take turns."""
+    scales_sums: int = 0
+    """Apply 4-bit weights' scales to each group's sums, rather than to each weight."""
+    double_buffered: int = 0
+    """Start on the next FP8 block before adding the last."""
 
     @property
     def multicast(self) -> tuple[int, int]:
@@ -118,8 +122,7 @@ class HopperKernel(Kernel):
             wgmma_n=self.mma_n,
             cluster_m=along_m,
             cluster_n=along_n,
-            prefetch_line=128,
-            prefetch_bytes=0,
+            prefetch_bytes=8192 if self.weight_bits == 4 else 32768,
             **more_defines,
         )
 

@@ -1,7 +1,7 @@
 """The Hopper family for many tokens: see `cuda/hopper/persistent.cu`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Self
 
@@ -38,8 +38,9 @@ _SHAPES = (
     (16, 0, _PING_PONG, _ANY_CLUSTER, [(128, 128), (128, 160), (128, 192)]),
     (16, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(96, 256), (144, 256), (160, 256)]),
     (16, 1, _PING_PONG, (_ALONE,), [(16, 128), (32, 128), (64, 128), (96, 128), (144, 128)]),
-    (8, 0, _COOPERATIVE, _ANY_CLUSTER, [(128, n) for n in (64, 96, 128, 160, 192)]),
+    (8, 0, _COOPERATIVE, _ANY_CLUSTER, [(128, n) for n in (64, 96, 112, 128, 160, 192)]),
     (8, 0, _COOPERATIVE, _ANY_CLUSTER, [(256, 112), (256, 128)]),
+    (8, 0, (3, 1), (_ALONE, _SHARE_WEIGHTS), [(192, 128)]),
     (8, 1, _COOPERATIVE, (_ALONE,), [(16, 128), (32, 128), (32, 256), (64, 256), (96, 128)]),
     (4, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(64, 128), (128, 128), (192, 128)]),
     (4, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(64, 256), (96, 256), (128, 256)]),
@@ -59,11 +60,24 @@ class HopperPersistent(HopperKernel):
 
     @classmethod
     def variants(cls) -> Sequence[Self]:
-        return [
-            cls(*tile, 64 if bits == 16 else 128, bits, *crew, weights_first, *cluster)
+        kernels = [
+            cls(
+                *tile,
+                64 if bits == 16 else 128,
+                bits,
+                *crew,
+                weights_first=weights_first,
+                cluster_m=cluster_m,
+                cluster_n=cluster_n,
+            )
             for bits, weights_first, crew, clusters, tiles in _SHAPES
             for tile in tiles
-            for cluster in clusters
+            for cluster_m, cluster_n in clusters
+        ]
+        return kernels + [
+            replace(kernel, double_buffered=1)
+            for kernel in kernels
+            if kernel.weight_bits == 8 and kernel.tile_m == 128 and kernel.tile_n <= 128
         ]
 
     @property
@@ -120,7 +134,6 @@ class HopperPersistent(HopperKernel):
         return LaunchPlan(
             source=self.source(
                 problem,
-                scales_sums=False,
                 staging_bytes=staging_bytes if out_map else 0,
                 box_rows=out_map.box_rows if out_map else 0,
                 box_columns=out_map.box_columns if out_map else 0,

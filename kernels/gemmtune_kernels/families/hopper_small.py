@@ -48,9 +48,6 @@ class HopperSmall(HopperKernel):
     version = 1
     file = "hopper/small.cu"
 
-    scales_sums: int = 0
-    """Apply 4-bit weights' scales to each group's sums, rather than to each weight."""
-
     @classmethod
     def variants(cls) -> Sequence[Self]:
         return [
@@ -144,7 +141,8 @@ class HopperSmall(HopperKernel):
 
     def _threads(self, problem: Problem) -> int:
         copies_rows = copies_tokens(problem) or copies_weights(problem)
-        return self.math_threads + (WARPGROUP_THREADS if copies_rows else 32)
+        loading_warps = 2 if self.weight_bits == 8 else 1  # One more for the scales.
+        return self.math_threads + (WARPGROUP_THREADS if copies_rows else 32 * loading_warps)
 
     def _most_resident_blocks(self, problem: Problem) -> int:
         """As many as leave each thread the registers it needs; the compiler is held to this."""

@@ -54,7 +54,10 @@ constexpr int kStageScaleBytes = kFp8 ? kSlabs * kScaleSlabBytes : 0;
 constexpr bool kCopiesTokens = kStridingA == Striding::kIndexed || kTokenTable;
 constexpr bool kCopiesWeights = kWeightTable && !kInt4;
 constexpr bool kCopiesRows = kCopiesTokens || kCopiesWeights;
-constexpr int kLoaderThreads = kCopiesRows ? kWarpgroupThreads : kWarpThreads;
+constexpr int kCopyThreads = kCopiesRows ? kWarpgroupThreads : kFp8 ? kWarpThreads : 0;
+
+// The last loading warp drives TMA. Beside a warp that copies scales, it does nothing else.
+constexpr int kLoaderThreads = kCopiesRows ? kCopyThreads : kCopyThreads + kWarpThreads;
 
 // The shuffle tells the compiler that a warp agrees on this, which keeps it in uniform registers.
 DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }

@@ -16,22 +16,26 @@ DEVICE void prefetch_maps(const TensorMap& token_map, const TensorMap& weight_ma
 
 // Starts a block's first weights on their way to L2, by plain addresses. DRAM then works while the
 // barriers are set up, the tensor maps are fetched and, under PDL, the previous kernel ends.
-DEVICE void prefetch_weights(const GemmArgs& args, const Tile& tile, KRange steps, u32 thread,
-                             u32 threads) {
-  constexpr int kLineBytes = PREFETCH_LINE;
-  const u32 budget_bytes = args.starts_early ? 64 << 10 : PREFETCH_BYTES;
-  constexpr int kRuns = kInt4 ? kTileN / kStripRows : kTileN;  // Each is contiguous along k.
-  constexpr int kRunStepBytes = kStageWeightBytes / kRuns;
+// The first warpgroup does it.
+DEVICE void prefetch_weights(const GemmArgs& args, const Tile& tile, KRange steps) {
+  constexpr u32 kLineBytes = 256;
+  constexpr u32 kRuns = kInt4 ? kTileN / kStripRows : kTileN;  // Each is contiguous along k.
+  constexpr u32 kRunStepBytes = kStageWeightBytes / kRuns;
+  // Packed weights need no tensor map, so there is less time to fill.
+  constexpr u32 kBudgetBytes = PREFETCH_BYTES;
+  const u32 lines = (args.starts_early ? 64 << 10 : kBudgetBytes) / kLineBytes;
   const u32 run_bytes = kInt4 ? Blob::offset(1, 0, args.k) : args.k * (kBits<kTypeB> / 8);
-  const u32 end = min(run_bytes, u32(steps.end * kRunStepBytes));
-  const auto weights =
-      kInt4 ? args.weights(tile.group, Blob::matrix_bytes(args.n, args.k)) : args.weights(tile.group);
-  for (u32 line = thread; line < budget_bytes / kLineBytes; line += threads) {
+  const u32 end = min(run_bytes, steps.end * kRunStepBytes);
+  const auto weights = kInt4 ? args.weights(tile.group, Blob::matrix_bytes(args.n, args.k))
+                             : args.weights(tile.group);
+#pragma unroll 1
+  for (u32 line = threadIdx.x; line < lines; line += kWarpgroupThreads) {
     const u32 row = tile.column + line % kRuns * (kTileN / kRuns);
     const u32 offset = steps.begin * kRunStepBytes + line / kRuns * kLineBytes;
     if (row >= args.n || offset >= end) continue;
-    const char* run = kInt4 ? weights.base.ptr + u64(row / kStripRows) * run_bytes : weights.row(row);
-    ptx::prefetch_line(run + offset);
+    const char* run =
+        kInt4 ? weights.base.ptr + u64(row / kStripRows) * run_bytes : weights.row(row);
+    ptx::prefetch_256_bytes(run + offset, Ring::spare_words() + threadIdx.x * sizeof(u32));
   }
 }
 
@@ -46,15 +50,16 @@ class Loader {
 
   DEVICE void load(Ring& ring, KRange steps) const {
     constexpr int kRequestedBytes = WeightSource::kRequestedBytes + TokenSource::kRequestedBytes;
+    const bool drives_tma = warp_index() % 4 == kLoaderThreads / kWarpThreads - 1;
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_empty();
-      if ((!kCopiesRows || loader_thread() < kWarpThreads) && ptx::elect_one()) {
+      if ((kCopyThreads == 0 || drives_tma) && ptx::elect_one()) {
         ptx::arrive_expecting(ring.full_barrier(), kRequestedBytes);
         weights_.request(ring.weights(), step, ring.full_barrier());
         tokens_.request(ring.tokens(), step, ring.full_barrier());
       }
-      if constexpr (kCopiesRows || kFp8) {
+      if (kCopiesRows || (kFp8 && !drives_tma)) {
         weights_.copy(ring.weights(), step);
         tokens_.copy(ring.tokens(), step);
         scales_.copy(ring.scales(), step);
@@ -65,7 +70,7 @@ class Loader {
 
   // A thread's copies, and the arrivals that follow them, must not outlive it.
   static DEVICE void finish() {
-    if constexpr (kCopiesRows || kFp8) {
+    if constexpr (kCopyThreads > 0) {
       ptx::commit_copies();
       ptx::wait_for_copies<0>();
     }

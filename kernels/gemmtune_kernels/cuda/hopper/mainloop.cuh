@@ -15,14 +15,23 @@ constexpr int kMmasPerSlab = kSlabRowBytes / kMmaKBytes;
 // A wgmma descriptor of K-major rows under the 128-byte swizzle.
 class Operand {
  public:
-  explicit DEVICE Operand(SharedAddress address) : start_((address & 0x3FFFF) >> 4) {}
+  static DEVICE Operand tokens(const Ring& ring, int offset_bytes = 0) {
+    return {ring.first_tokens() + offset_bytes, ring.stage(), kStageTokenBytes};
+  }
+  static DEVICE Operand weights(const Ring& ring, int offset_bytes = 0) {
+    return {ring.first_weights() + offset_bytes, ring.stage(), kStageWeightBytes};
+  }
 
-  DEVICE u64 at(int offset_bytes) const {
+  DEVICE u64 at(u32 offset_bytes) const {
     constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = u64(8 * kSlabRowBytes >> 4) << 32;
     return kSwizzle128 | kEightRowsApart | (start_ + (offset_bytes >> 4));
   }
 
  private:
+  // Encoding the first stage's address leaves one multiply-add in the loop.
+  DEVICE Operand(SharedAddress first_stage, int stage, int stage_bytes)
+      : start_(((first_stage & 0x3FFFF) >> 4) + stage * (stage_bytes >> 4)) {}
+
   u32 start_;
 };
 
@@ -30,13 +39,15 @@ class Operand {
 class StageOperands {
  public:
   DEVICE StageOperands(const Ring& ring, int warpgroup)
-      : first_((kTransposed ? ring.weights() : ring.tokens()) + warpgroup * kStrips * kStripBytes),
-        second_(kTransposed ? ring.tokens() : ring.weights()) {}
+      : first_(kTransposed ? Operand::weights(ring, warpgroup * kStrips * kStripBytes)
+                           : Operand::tokens(ring, warpgroup * kStrips * kStripBytes)),
+        second_(kTransposed ? Operand::tokens(ring) : Operand::weights(ring)) {}
 
   DEVICE void multiply(float (&sums)[kMmaN / 2], int strip, int slab, int i, bool add) const {
     constexpr int kFirstSlabBytes = kTransposed ? kWeightSlabBytes : kTokenSlabBytes;
-    ptx::wgmma<kTypeA>(sums, first_.at(slab * kFirstSlabBytes + strip * kStripBytes + i * kMmaKBytes),
-                       second_.at(slab * kMmaN * kSlabRowBytes + i * kMmaKBytes), add);
+    const u64 first = first_.at(slab * kFirstSlabBytes + strip * kStripBytes + i * kMmaKBytes);
+    const u64 second = second_.at(slab * kMmaN * kSlabRowBytes + i * kMmaKBytes);
+    ptx::wgmma<kTypeA>(sums, first, second, add);
   }
 
  private:

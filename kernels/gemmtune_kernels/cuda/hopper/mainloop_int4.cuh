@@ -66,7 +66,7 @@ DEVICE void multiply_scaling_weights(Ring& ring, int warpgroup, int steps, Sums&
   int previous_stage = 0;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
-    const Operand tokens(ring.tokens());
+    const auto tokens = Operand::tokens(ring);
     wait_for_operands(ring);
     ThreadBlob blobs[kStrips];
 #pragma unroll
@@ -94,7 +94,7 @@ DEVICE void multiply_scaling_sums(Ring& ring, int warpgroup, int steps, Sums& su
   float group_sums[kMmaN / 2];
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
-    const Operand tokens(ring.tokens());
+    const auto tokens = Operand::tokens(ring);
     wait_for_operands(ring);
     ThreadBlob blobs[kBlobsPerStrip];
 #pragma unroll

@@ -15,7 +15,7 @@ constexpr int kMathThreads = kMathWarps * kWarpThreads;
 constexpr int kThreads = kMathThreads + kWarpgroupThreads;
 
 // A block starts with 65536 / kThreads registers a thread, rounded down, and may only trade those.
-constexpr int kLoaderRegisters = kCopiesRows || kFp8 ? 56 : 40;
+constexpr int kLoaderRegisters = kCopyThreads > 0 ? 56 : 40;
 constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * kThreads;
 constexpr int kMathRegisters =
     (kBlockRegisters - kLoaderRegisters * kWarpgroupThreads) / kMathThreads / 8 * 8;
@@ -96,9 +96,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   TileQueue queue(args);
   WorkItem first;
   const bool has_work = queue.pop(first);
-  if (has_work && warp < kMathWarps) {
-    prefetch_weights(args, first.tile, first.steps, threadIdx.x, kMathThreads);
-  }
+  if (has_work && warp < 4) prefetch_weights(args, first.tile, first.steps);
   if (kMulticastBlocks > 1) ptx::cluster_wait();
   __syncthreads();
   ptx::wait_for_previous_kernel();

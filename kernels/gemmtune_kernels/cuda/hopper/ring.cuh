@@ -11,10 +11,11 @@
 // Each party to the ring keeps a copy, which is its own position.
 class Ring {
  public:
-  static constexpr int kMaxStages = 32;
+  static constexpr int kMaxStages = 24;
   static constexpr int kBarrierAreaBytes = 1024;  // What follows must suit the 128-byte swizzle.
 
   static DEVICE SharedAddress spare_barrier() { return ptx::shared_base() + 16 * kMaxStages; }
+  static DEVICE SharedAddress spare_words() { return ptx::shared_base() + 512; }  // 128 of them.
   static DEVICE SharedAddress reserved_area() { return ptx::shared_base() + kBarrierAreaBytes; }
 
   // A party may start at a later stage and skip stages, if `stride` divides their number.
@@ -28,16 +29,17 @@ class Ring {
 
   // A warp sets up barriers one at a time, so one thread from each of several shares the work.
   static DEVICE void init_barriers(u32 stages, u32 warp, u32 warps) {
-    constexpr int kCopyingThreads = kCopiesRows || kFp8 ? kLoaderThreads : 0;
 #pragma unroll 1
     for (u32 stage = warp; stage < stages; stage += warps) {
-      ptx::init_barrier(full_barrier(stage), 1 + kCopyingThreads);
+      ptx::init_barrier(full_barrier(stage), 1 + kCopyThreads);
       ptx::init_barrier(empty_barrier(stage), kTileWarps * kMulticastBlocks);
     }
     ptx::publish_barriers();
   }
 
   DEVICE int stage() const { return stage_; }
+  DEVICE SharedAddress first_tokens() const { return tokens_; }
+  DEVICE SharedAddress first_weights() const { return weights_; }
   DEVICE SharedAddress tokens() const { return tokens_ + stage_ * kStageTokenBytes; }
   DEVICE SharedAddress weights() const { return weights_ + stage_ * kStageWeightBytes; }
   DEVICE SharedAddress scales() const { return scales_ + stage_ * kStageScaleBytes; }

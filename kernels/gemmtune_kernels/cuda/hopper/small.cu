@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
   }
 
   const Inbox<kSplitK, kTeams> inbox(rank);
-  prefetch_weights(args, tile, steps, threadIdx.x, kMathThreads);
+  if (warp < 4) prefetch_weights(args, tile, steps);
   if (ptx::elect_one()) {
     if (kClustered && warp == kMathWarps - 1) inbox.init_barrier();
     Ring::init_barriers(args.stages, warp, kMathWarps);

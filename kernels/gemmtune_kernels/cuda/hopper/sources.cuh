@@ -1,5 +1,5 @@
 // The ways in which one tile's operands reach a stage. Each source has two halves: `request`,
-// which one thread calls to start `kRequestedBytes` of TMA, and `copy`, which all loaders call.
+// which one thread calls to start `kRequestedBytes` of TMA, and `copy`, which `kCopyThreads` call.
 #pragma once
 #include "hopper/geometry.cuh"
 #include "ptx/cluster.cuh"
@@ -7,7 +7,8 @@
 #include "ptx/tma.cuh"
 #include "scheduler.cuh"
 
-DEVICE u32 loader_thread() { return threadIdx.x % kLoaderThreads; }
+// The loading warps follow whole warpgroups that multiply.
+DEVICE u32 loader_thread() { return threadIdx.x % kWarpgroupThreads; }
 
 // Weights that only one tile reads should not push anything else out of L2.
 DEVICE ptx::L2Policy weight_policy(const Tile& tile) {
@@ -70,7 +71,7 @@ template <int kRows>
 struct CopiedSource : Source {
   static constexpr int kChunkBytes = 16;
   static constexpr int kRowThreads = kSlabRowBytes / kChunkBytes;
-  static constexpr int kRowsPerPass = kLoaderThreads / kRowThreads;
+  static constexpr int kRowsPerPass = kWarpgroupThreads / kRowThreads;
   static constexpr int kPasses = (kRows + kRowsPerPass - 1) / kRowsPerPass;
   static constexpr int kElementBytes = kBits<kTypeA> / 8;
 
@@ -146,24 +147,26 @@ struct WeightBlobs : Source {
   }
 };
 
-// FP8 scales. Copying them one by one takes any strides, gathered rows and unpadded groups.
+// FP8 scales. Copying them takes any strides, gathered rows and unpadded groups.
 struct Fp8Scales : Source {
-  static constexpr int kPasses = (kTileM + kLoaderThreads - 1) / kLoaderThreads;
+  static constexpr int kThreads = kCopiesRows ? kWarpgroupThreads : kWarpThreads;
+  static constexpr int kPasses = (kTileM + kThreads - 1) / kThreads;
 
   const GemmArgs& args;
   int token_offsets[kPasses];
   const float* weight_scales;
 
   DEVICE Fp8Scales(const TensorMap&, const GemmArgs& args, const Tile& tile) : args(args) {
+    const int thread = loader_thread();
     const auto tokens = args.tokens(tile.group);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = min(int(tile.row + pass * kLoaderThreads + loader_thread()), tile.group_rows - 1);
+      const int row = min(tile.row + pass * kThreads + thread, tile.group_rows - 1);
       const int token = tokens.indices ? tokens.indices[row] : tile.group_start + row;
       token_offsets[pass] = token * args.u.row_stride;
     }
-    const int run_start = tile.column + loader_thread() / kScalesPerRun * kScaleRunRows;
-    const int row = run_start + loader_thread() % kScalesPerRun * kGateInterleave;
+    const int run_start = tile.column + thread / kScalesPerRun * kScaleRunRows;
+    const int row = run_start + thread % kScalesPerRun * kGateInterleave;
     weight_scales = args.v.at(tile.group, weight_scale_row(min(row, args.n - 1)), 0);
   }
 
@@ -171,12 +174,12 @@ struct Fp8Scales : Source {
     target += loader_thread() * sizeof(float);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab, target += kScaleSlabBytes) {
-      const int k_block = min(step * kSlabs + slab, (args.k - 1) / kFp8Block);
+      const int k_block = kSlabs > 1 ? min(step * kSlabs + slab, (args.k - 1) / kFp8Block) : step;
       const float* token_scales = args.u.at(0, 0, k_block);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (kTileM % kLoaderThreads && pass * kLoaderThreads + loader_thread() >= kTileM) break;
-        ptx::copy_async<4>(target + pass * kLoaderThreads * sizeof(float),
+        if (kTileM % kThreads && pass * kThreads + loader_thread() >= kTileM) break;
+        ptx::copy_async<4>(target + pass * kThreads * sizeof(float),
                            token_scales + token_offsets[pass]);
       }
       if (kScaling == Scaling::kBlock && loader_thread() < kWeightScales) {

@@ -70,12 +70,9 @@ DEVICE Vector<u32, 4> load_streaming(const void* source) {
   return v;
 }
 
-DEVICE void prefetch_line(const void* source) {
-#if PREFETCH_LINE == 256
-  asm volatile("cp.async.ca.shared.global.L2::256B [%1], [%0], 4;" :: "l"(source), "r"(shared_base() + 640 + threadIdx.x % 32 * 4));
-#else
-  asm volatile("prefetch.global.L2 [%0];" :: "l"(source));
-#endif
+// Into L2, as a side effect of copying one word to `sink`. It beats two `prefetch` instructions.
+DEVICE void prefetch_256_bytes(const void* source, SharedAddress sink) {
+  asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 4;" :: "r"(sink), "l"(source));
 }
 
 // Sixteen bytes that another block of this launch wrote, so that L1 must not answer.
