@@ -44,6 +44,8 @@ def run(arguments: Sequence[str]) -> int:
         message, code = error.format_message(), error.exit_code
     except GemmtuneError as error:
         message, code = str(error), EXIT_BAD_INPUT if isinstance(error, ValueError) else EXIT_FAILED
+    except UnicodeEncodeError as error:
+        message, code = f"cannot write {error.object[:40]!a} as {error.encoding}", EXIT_BAD_INPUT
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
         code = EXIT_BAD_INPUT if error.filename else EXIT_FAILED

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from gemmtune import Client, Tls
+from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.errors import NoGpu
+from gemmtune_kernels.measure.replay import ReplayGpu
 from gemmtune_server.cli.options import BadOptions, Db, Replay, option
 
 if TYPE_CHECKING:
@@ -59,8 +61,12 @@ class Target:
         raise BadOptions("give either --server or --db, not both")
 
     def device_or_replayed(self, device: str | None) -> str:
-        """Empty where the choice is left to the service."""
-        return device or (f"replay-{self.replay}" if self.replay else "")
+        """A replay stands in for its card. Empty where the choice is left to the service."""
+        if self.replay:
+            replayed = ReplayGpu(self.replay).device_class
+            if not device or replace(parse_device(device), replay=True) == replayed:
+                return replayed.name
+        return device or ""
 
     @contextmanager
     def connect(self, **client_options: Any) -> Iterator[Client]:

@@ -9,7 +9,7 @@ import typer
 
 from gemmtune_server.cli.connection import database_url
 from gemmtune_server.cli.options import BadOptions, Db, Json, option
-from gemmtune_server.cli.output import plural, print_json, say
+from gemmtune_server.cli.output import print_json, say
 
 if TYPE_CHECKING:
     from gemmtune_server.store.database import Database
@@ -44,16 +44,15 @@ def prune(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Delete old history. Every best and every pinned result stays."""
+    """Delete old history and old jobs. Every best and every pinned result stays."""
+    from gemmtune_server.jobs.retention import prune_jobs
     from gemmtune_server.store import maintenance
 
     with _opened(db) as database:
-        pruned = maintenance.prune(database, older_than)
-    line = (
-        f"Deleted {plural(pruned.results, 'result')}, {plural(pruned.history, 'history row')} "
-        f"and {plural(pruned.usage, 'usage row')}."
-    )
-    _report(as_json, pruned._asdict(), line)
+        deleted = maintenance.prune(database, older_than)._asdict()
+        deleted["jobs"] = prune_jobs(database, older_than)
+    counts = ", ".join(f"{name} {count:,}" for name, count in deleted.items())
+    _report(as_json, deleted, f"Rows deleted: {counts}.")
 
 
 def new_epoch(db: Db = None, as_json: Json = False) -> None:

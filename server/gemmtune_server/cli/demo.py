@@ -2,6 +2,7 @@
 
 from gemmtune import Client
 from gemmtune_kernels.errors import NoGpu
+from gemmtune_kernels.measure.replay import ReplayGpu
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.cli import output, progress
 from gemmtune_server.cli.connection import Session, Target
@@ -43,7 +44,6 @@ def demo(db: Db = None, replay: Replay = None) -> None:
 
 def _identify(replay: str | None) -> tuple[str, str]:
     """The device class, and the environment in which a worker would tune."""
-    from gemmtune_kernels.measure.replay import ReplayGpu
     from gemmtune_kernels.runtime.devices import list_gpus
     from gemmtune_kernels.runtime.environment import current_environment
 

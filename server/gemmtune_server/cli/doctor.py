@@ -41,8 +41,8 @@ def _checks(target: Target) -> Iterator[tuple[str, Callable[[], str]]]:
     from gemmtune_kernels.runtime import cublaslt, nvrtc
 
     yield "gemmtune", lambda: f"{metadata.version('gemmtune')}, Python {platform.python_version()}"
-    if replay := target.replay:
-        yield "replay", lambda: _recording(replay)
+    if target.replay:
+        yield "replay", lambda: f"{target.device_or_replayed(None)}; no GPU is checked"
     else:
         yield from {
             "GPUs": _gpus,
@@ -56,12 +56,6 @@ def _checks(target: Target) -> Iterator[tuple[str, Callable[[], str]]]:
         yield "service", lambda: _service(target)
     else:
         yield "database", lambda: _database(target.db)
-
-
-def _recording(card: str) -> str:
-    from gemmtune_kernels.measure.replay import ReplayGpu
-
-    return f"{ReplayGpu(card).device_class}; no GPU is checked"
 
 
 def _gpus() -> str:

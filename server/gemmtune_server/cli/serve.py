@@ -59,7 +59,7 @@ def serve(
     settings = Settings(database_url(db), listen, tune_misses=tune_misses, security=security)
     with running(settings, gpus) as server:
         warn(f"Serving {server.database} on {server.address} with {plural(len(gpus), 'worker')}.")
-        warn_if_replayed([f"replay-{replay}"] if replay and workers else [])
+        warn_if_replayed(gpu.name for gpu in gpus)
         server.wait()
 
 
@@ -74,5 +74,5 @@ def worker(db: Db = None, replay: Replay = None) -> None:
 
     with Database.open(db) as database, Supervisor(database.url, gpus) as supervisor:
         warn(f"Starting {plural(len(gpus), 'worker')} for {database}.")
-        warn_if_replayed([f"replay-{replay}"] if replay else [])
+        warn_if_replayed(gpu.name for gpu in gpus)
         supervisor.run()

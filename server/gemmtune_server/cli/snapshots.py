@@ -17,7 +17,7 @@ def export_snapshot(
     as_json: Json = False,
 ) -> None:
     """Write the best results and the pins to a snapshot."""
-    with target.connect(device=device or "") as client:
+    with target.connect(device=target.device_or_replayed(device)) as client:
         count = client.export_snapshot(file)
     if as_json:
         print_json({"file": str(file), "results": count})

@@ -39,8 +39,9 @@ class JobOptions:
         option("--idempotency-key", "A repeated key gets the job it first made.", metavar="KEY"),
     ] = None
 
-    def request(self, problems: list[Problem]) -> pb.SubmitJobRequest:
-        devices = comma_separated(self.devices)
+    def request(self, problems: list[Problem], target: Target) -> pb.SubmitJobRequest:
+        named = map(target.device_or_replayed, comma_separated(self.devices) or [""])
+        devices = list(filter(None, named))
         for device in devices:
             parse_device(device)  # Refuse a misspelling before any worker is started.
         return pb.SubmitJobRequest(
@@ -68,13 +69,13 @@ def tune(
 ) -> None:
     """Tune a workload, on --server's fleet or else on this machine."""
     workload = Workload() if job_options.stale and not workloads.workloads else workloads.read()
-    request = job_options.request(workload.problems)
+    request = job_options.request(workload.problems, target)
     if not wait and workers and not target.remote:
         raise BadOptions("--no-wait needs workers that outlive it: give --server or --no-workers")
 
     with target.session(workers=workers) as session:
-        if not request.devices and (device := target.device_or_replayed(None)):
-            request.devices.append(device)
+        if session.check_workers and not request.devices:
+            request.devices.extend(_local_classes())  # The database may know others too.
         job = session.client.service.call("SubmitJob", request).job
         if not wait:
             progress.announce(job, as_json)
@@ -82,3 +83,9 @@ def tune(
         job = progress.follow(session, job)
         progress.report(job, list(session.client.job(job.id).tasks()), as_json, workload.layers)
     progress.exit_unless_succeeded(job)
+
+
+def _local_classes() -> list[str]:
+    from gemmtune_kernels.runtime.devices import list_gpus
+
+    return sorted({gpu.device_class.name for gpu in list_gpus()})

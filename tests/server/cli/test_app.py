@@ -36,6 +36,7 @@ def test_every_option_has_its_variable_and_its_help():
         ("tune 1x8x8 --replay b300", "b300"),
         ("tune 1x8x8 --effort heroic", "--effort"),
         ("tune 1x8x8 --label team", "NAME=VALUE"),
+        ("tune 1x8x8 --label a=\udcff", "as utf-8"),
         ("tune 1x8x8 --no-wait", "--no-wait needs"),
         ("shapes 1x8x8 --m 1,x", "--m takes whole numbers"),
         ("shapes 1x8x8 --tp 0", "--tp"),

@@ -51,7 +51,7 @@ def test_serve_and_worker_make_a_fleet_behind_tokens(gemmtune, sqlite_url):
         started(f"worker --db {sqlite_url} --replay h100") as worker,
     ):
         address = re.search(r"127\.0\.0\.1:\d+", server.stderr.readline())[0]
-        tune = f"tune 16x4096x4096 --replay h100 --server {address} --json --token"
+        tune = f"tune 16x4096x4096 --replay h100 --device h100 --server {address} --json --token"
         assert gemmtune(tune, "reader-0123456789").code == 1
         assert gemmtune(tune, "writer-0123456789").json["state"] == "succeeded"
         for process in (worker, server):
