@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 
@@ -33,3 +34,17 @@ def database_url(request):
 def private_gpu_locks(tmp_path_factory, monkeypatch):
     """Workers that a test starts neither block nor join any others on the machine."""
     monkeypatch.setenv("GEMMTUNE_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """A self-signed certificate, which is its own authority, and a key for each party."""
+    folder = tmp_path_factory.mktemp("tls")
+    for name in ("server", "client", "stranger"):
+        command = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes "
+            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
+            f"-keyout {name}.key -out {name}.crt"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder

@@ -1,5 +1,4 @@
 import logging
-import subprocess
 
 import grpc
 import pytest
@@ -23,20 +22,6 @@ WRITES = {
     "PinKernel",
     "UnpinKernel",
 }
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """A self-signed certificate, which is its own authority, and a key for each party."""
-    folder = tmp_path_factory.mktemp("tls")
-    for name in ("server", "client", "stranger"):
-        command = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes "
-            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
-            f"-keyout {name}.key -out {name}.crt"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 def statuses(stub, authorization):

@@ -43,17 +43,23 @@ def test_without_a_gpu_tune_points_to_replay_and_doctor_fails():
     assert (doctor.returncode, verdicts["GPUs"], verdicts["database"]) == (1, False, True)
 
 
-def test_serve_and_worker_make_a_fleet_behind_tokens(gemmtune, sqlite_url):
+def test_serve_and_worker_make_a_fleet_behind_mutual_tls_and_tokens(
+    gemmtune, sqlite_url, pem, monkeypatch
+):
+    monkeypatch.chdir(pem)
     serve = f"serve --db {sqlite_url} --no-workers --listen 127.0.0.1:0"
+    serve += " --tls-cert server.crt --tls-key server.key --tls-client-ca client.crt"
     tokens = "--read-token reader-0123456789 --write-token writer-0123456789"
     with (
         started(f"{serve} {tokens}") as server,
         started(f"worker --db {sqlite_url} --replay h100") as worker,
     ):
         address = re.search(r"127\.0\.0\.1:\d+", server.stderr.readline())[0]
-        tune = f"tune 16x4096x4096 --replay h100 --device h100 --server {address} --json --token"
-        assert gemmtune(tune, "reader-0123456789").code == 1
-        assert gemmtune(tune, "writer-0123456789").json["state"] == "succeeded"
+        tune = f"tune 16x4096x4096 --replay h100 --device h100 --server {address} --json"
+        assert "unavailable" in gemmtune(f"{tune} --token writer-0123456789").err
+        tune += " --tls-ca server.crt --client-cert client.crt --client-key client.key"
+        assert "write token" in gemmtune(f"{tune} --token reader-0123456789").err
+        assert gemmtune(f"{tune} --token writer-0123456789").json["state"] == "succeeded"
         for process in (worker, server):
             process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 0
