@@ -163,10 +163,12 @@ class Context:
                 raise InfeasibleSpec(f"{spec.family} cannot run {self.problem}: {objection}")
             return spec
         kernel, setting = kernel_of(spec), Setting(spec.split_k, spec.stages)
-        if objection := self._objection(kernel):
+        if objection := next(kernel.objections(self.problem, self.device), None):
             raise InfeasibleSpec(f"{spec} cannot run {self.problem}: {objection}")
         if setting not in self._settings(kernel) or not 0 <= spec.swizzle <= MAX_SWIZZLE:
-            raise InfeasibleSpec(f"{spec} has a split, depth or swizzle unfit for {self.problem}")
+            raise InfeasibleSpec(
+                f"{spec} has a split, depth, swizzle or order unfit for {self.problem}"
+            )
         workspace_bytes = kernel.workspace_bytes(setting, self.problem, self.device)
         return replace(spec, workspace_bytes=workspace_bytes)
 
@@ -185,23 +187,19 @@ class Context:
     def _objection(self, kernel: Kernel) -> str | None:
         if objection := next(kernel.objections(self.problem, self.device), None):
             return objection
-        if next(kernel.settings(self.problem, self.device), None) is None:
-            return "its pipeline does not fit in shared memory, or k is too short for it"
-        if next(self._settings(kernel), None) is None:
+        if self._settings(kernel):
+            return None
+        if any(kernel.settings(self.problem, self.device)):
             return "it does not sum in the batch-invariant order"
-        return None
+        return "its pipeline does not fit in shared memory, or k is too short for it"
 
     def _library_objection(self) -> str | None:
         if self.problem.batch_invariant:
             return "its order of summation changes with m"
         return next(cublaslt.objections(self.problem, self.device), None)
 
-    def _settings(self, kernel: Kernel) -> Iterator[Setting]:
-        settings = kernel.settings(self.problem, self.device)
-        if not self.problem.batch_invariant:
-            return settings
-        order = _invariant_order(self.problem.key, self.device)
-        return (s for s in settings if order and kernel.reduction_order(s) == order)
+    def _settings(self, kernel: Kernel) -> tuple[Setting, ...]:
+        return _allowed_settings(kernel, self.problem.key, self.device)
 
     def _misfits(self, family: list[Kernel]) -> dict[Kernel, str]:
         """Kernels whose token tile is mostly padding, or that read the weights far too often."""
@@ -242,10 +240,24 @@ def _fastest_first(estimate: Estimate) -> tuple[float, LaunchSpec]:
     return estimate.time_us, estimate.spec
 
 
+@lru_cache(maxsize=1 << 14)
+def _allowed_settings(kernel: Kernel, key: str, device: DeviceClass) -> tuple[Setting, ...]:
+    problem = _any_problem(key)
+    settings = kernel.settings(problem, device)
+    if not problem.batch_invariant:
+        return tuple(settings)
+    order = _invariant_order(problem, device)
+    return tuple(each for each in settings if order and kernel.reduction_order(each) == order)
+
+
 @lru_cache(maxsize=1024)
-def _invariant_order(key: str, device: DeviceClass) -> str | None:
-    """The order of the first kernel in the registry that has one and can run the key."""
-    problem = Problem.from_key(key, m=1)
+def _any_problem(key: str) -> Problem:
+    return Problem.from_key(key, m=1)
+
+
+@lru_cache(maxsize=1024)
+def _invariant_order(problem: Problem, device: DeviceClass) -> str | None:
+    """The order of the first kernel in the registry that has one and can run the problem."""
     orders = (
         kernel.reduction_order(setting)
         for kernel in all_kernels()

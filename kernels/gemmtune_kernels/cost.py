@@ -61,6 +61,8 @@ class Overheads(NamedTuple):
     launch: float
     per_wave: float
     per_block: float
+    per_step: float
+    queued_bytes: float
     epilogue: float
     pipeline_fill: float
     split: float
@@ -70,7 +72,7 @@ class Overheads(NamedTuple):
 
 PRIOR = (
     Bottlenecks(1.1, 1.3, 1.0, 1.0, 0.6, 0.8, 0.03),
-    Overheads(2.5, 0.3, 0.05, 0.05, 1.0, 0.6, 0.1, 0.1),
+    Overheads(2.5, 0.3, 0.05, 0.005, 0.05, 0.05, 1.0, 0.6, 0.1, 0.1),
 )
 """Weights from first principles: where the fit starts, and what an unfitted family gets."""
 
@@ -100,6 +102,10 @@ def demands(work: Work, problem: Problem, device: DeviceClass) -> tuple[Bottlene
             launch=1,
             per_wave=waves,
             per_block=busiest_sm_items,
+            per_step=waves * work.steps,
+            queued_bytes=load_us
+            * work.steps_in_flight
+            * min(busiest_sm_items, work.resident_blocks),
             epilogue=tile_kilo_elements * (1 if work.overlaps_epilogue else waves),
             pipeline_fill=load_us,
             split=is_split * waves,

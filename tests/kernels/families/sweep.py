@@ -4,7 +4,9 @@ import random
 from dataclasses import dataclass, replace
 
 from gemmtune_kernels.context import Context
+from gemmtune_kernels.device import HOPPER_ARCH
 from gemmtune_kernels.errors import InfeasibleSpec, InvalidProblem
+from gemmtune_kernels.families.hopper import HopperKernel
 from gemmtune_kernels.measure.routing import Routing
 from gemmtune_kernels.measure.trial import Trial
 from gemmtune_kernels.problem import Problem
@@ -22,6 +24,10 @@ class Case:
 
     def __str__(self):
         return f"{self.spec} on {self.context.problem} with {self.trial_options}"
+
+
+def runs_on(kernel, device):
+    return device.arch == HOPPER_ARCH or not isinstance(kernel, HopperKernel)
 
 
 def random_case(kernel, device, seed, most_tiles, most_k, **fixed_fields):

@@ -2,11 +2,10 @@
 
 import pytest
 
-from gemmtune_kernels.device import HOPPER_ARCH
 from gemmtune_kernels.families import all_kernels
 from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.runtime.launcher import prepare
-from tests.kernels.families.sweep import random_case
+from tests.kernels.families.sweep import random_case, runs_on
 
 pytestmark = pytest.mark.gpu
 
@@ -22,7 +21,7 @@ def assert_right(case, pdl=False):
 @pytest.mark.parametrize("kernel", all_kernels(), ids=str)
 def test_random_cases_are_right(kernel):
     device = gpu_info().device_class
-    if kernel.family.startswith("hopper") and device.arch != HOPPER_ARCH:
+    if not runs_on(kernel, device):
         pytest.skip("needs an sm_90 GPU")
     for seed in range(8 if kernel.family == "portable" else 2):
         most_tiles = 20 if seed % 2 else 3

@@ -1,0 +1,110 @@
+"""Fit the cost model to recorded races: `python -m benchmarks.fit_cost_model RECORDING...`.
+
+It rewrites the packaged weights, and prints how the model's first picks fare in those races.
+"""
+
+import argparse
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from gemmtune_kernels import cost
+from gemmtune_kernels.context import Context
+from gemmtune_kernels.errors import InfeasibleSpec
+from gemmtune_kernels.families import kernel_of
+from gemmtune_kernels.families.kernel import Setting
+from gemmtune_kernels.measure.recording import Recording
+
+WEIGHTS_FILE = Path(cost.__file__).with_name("cost_model.json")
+PULL_TO_PRIOR = 0.02
+"""Keeps a weight that the races say little about near its first-principles value."""
+
+
+class Sample(NamedTuple):
+    race: int
+    model: str
+    demands: tuple[float, ...]
+    time_us: float
+
+
+def samples(recordings: list[Recording]) -> Iterator[Sample]:
+    races = [(r.device_class, *race) for r in recordings for race in r.races.items()]
+    for number, (device, problem, timings) in enumerate(races):
+        for spec, timing in timings.items():
+            try:
+                kernel = kernel_of(Context(device, problem).adopt(spec))
+            except InfeasibleSpec:  # cuBLASLt's, or no longer listed.
+                continue
+            work = kernel.work(Setting(spec.split_k, spec.stages), problem, device)
+            bottlenecks, overheads = cost.demands(work, problem, device)
+            model = cost.model_name(spec.family, problem)
+            yield Sample(number, model, (*bottlenecks, *overheads), timing.median_us)
+
+
+def predict_us(weights: np.ndarray, demands: np.ndarray) -> np.ndarray:
+    """`cost.estimate_us`, for many samples at once."""
+    strains, fixed = np.hsplit(weights * demands, [len(cost.Bottlenecks._fields)])
+    return np.linalg.norm(strains, cost.BOTTLENECK_SHARPNESS, axis=1) + fixed.sum(axis=1)
+
+
+def fit(model_samples: list[Sample]) -> np.ndarray:
+    """Relative errors count, and most of all those of candidates close to winning."""
+    races = np.array([sample.race for sample in model_samples])
+    demands = np.array([sample.demands for sample in model_samples], float)
+    times_us = np.array([sample.time_us for sample in model_samples])
+    best_us = np.array([times_us[races == race].min() for race in races])
+    importance = (best_us / times_us) ** 3
+    log_prior = np.log(np.concatenate(cost.PRIOR))
+
+    def residuals(log_weights: np.ndarray) -> np.ndarray:
+        errors = np.log(predict_us(np.exp(log_weights), demands) / times_us)
+        return np.concatenate([importance * errors, PULL_TO_PRIOR * (log_weights - log_prior)])
+
+    return np.exp(least_squares(residuals, log_prior, loss="soft_l1", f_scale=0.05).x)
+
+
+def report(all_samples: list[Sample], weights: dict[str, np.ndarray]) -> None:
+    races = defaultdict(list)
+    for sample in all_samples:
+        estimate_us = predict_us(weights[sample.model], np.array([sample.demands]))[0]
+        races[sample.race].append((estimate_us, sample.time_us))
+    for picks in (1, 5, 20):
+        regrets = [
+            min(time for _, time in sorted(race)[:picks]) / min(time for _, time in race)
+            for race in races.values()
+        ]
+        print(
+            f"the best of its first {picks} is {geometric_mean(regrets) - 1:.1%} slower than "
+            f"the winner on average, and {max(regrets) - 1:.1%} at worst ({len(races)} races)"
+        )
+
+
+def named(weights: np.ndarray) -> dict[str, dict[str, float]]:
+    rounded = (float(f"{weight:.3g}") for weight in weights)
+    return {
+        "bottlenecks": {name: next(rounded) for name in cost.Bottlenecks._fields},
+        "overheads": {name: next(rounded) for name in cost.Overheads._fields},
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recordings", nargs="+", type=Path)
+    all_samples = list(samples([Recording.load(path) for path in parser.parse_args().recordings]))
+    weights = {
+        model: fit([sample for sample in all_samples if sample.model == model])
+        for model in sorted({sample.model for sample in all_samples})
+    }
+    report(all_samples, weights)
+    document = {model: named(fitted) for model, fitted in weights.items()}
+    WEIGHTS_FILE.write_text(json.dumps(document, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

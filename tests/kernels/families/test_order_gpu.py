@@ -1,0 +1,80 @@
+"""Orders that a single right answer cannot show: of sums, and of dependent launches."""
+
+from dataclasses import replace
+
+import pytest
+
+from gemmtune_kernels.context import Context
+from gemmtune_kernels.families import kernel_of
+from gemmtune_kernels.measure.trial import Trial
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.runtime.compiler import compile_later
+from gemmtune_kernels.runtime.devices import gpu_info
+from gemmtune_kernels.runtime.launcher import prepare
+
+pytestmark = pytest.mark.gpu
+
+
+def unlike_kernels(problem):
+    """One kernel of each family, orientation and token tile."""
+    context = Context(gpu_info().device_class, problem)
+    specs = {}
+    for spec, _ in context.candidates():
+        kernel = kernel_of(spec)
+        specs.setdefault((spec.family, kernel.transposed, kernel.tile_m), spec)
+    for spec in specs.values():
+        compile_later(context.plan(spec).source, context.device.arch)
+    return [prepare(spec, problem) for spec in specs.values()]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"bias": True, "activation": "gelu"},
+        {"a_alignment": 2},
+        {"dtype": "w4a16", "activation": "gated_silu"},
+        pytest.param({"dtype": "fp8", "out_dtype": "fp32"}, marks=pytest.mark.hopper),
+    ],
+    ids=str,
+)
+def test_a_batch_invariant_row_has_the_same_bits_at_every_m(options):
+    problem = Problem(700, 768, 2048, batch_invariant=True, **options)
+    trial = Trial(problem)
+    guess = prepare(Context(gpu_info().device_class, problem).estimate(), problem)
+    verdict = trial.check(lambda operands: guess.launch(operands, 0))
+    assert verdict.ok, verdict
+    expected = trial.d.matrix().get()
+
+    for m in (1, 37, 700):
+        for kernel in unlike_kernels(problem.with_m(m)):
+            trial.d.poison()
+            kernel.launch(replace(trial.operands(), m=m), 0)
+            assert (trial.d.matrix().get()[:m] == expected[:m]).all(), f"{kernel.spec} at m = {m}"
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "w4a16"])
+@pytest.mark.parametrize("m", [8, 256])
+def test_a_chain_of_dependent_launches_reads_only_finished_outputs(m, dtype):
+    import cupy
+
+    problem = Problem(m, 2048, 2048, dtype)
+    trial, other = Trial(problem), Trial(problem)
+    first = trial.operands()
+    there, back = (
+        replace(first, a=source.d.param, d=target.d.param)
+        for source, target in ((trial, other), (other, trial))
+    )
+
+    def chain(kernel, pdl):
+        trial.d.poison()
+        other.d.poison()
+        with cupy.cuda.Stream() as stream:  # In a graph, launches are close enough to overlap.
+            stream.begin_capture()
+            for operands in (first, there, back, there, back):
+                kernel.launch(operands, stream.ptr, pdl=pdl)
+            graph = stream.end_capture()
+            graph.launch()
+            return trial.d.matrix().get()
+
+    for kernel in unlike_kernels(problem):
+        assert (chain(kernel, pdl=True) == chain(kernel, pdl=False)).all(), kernel.spec
