@@ -1,0 +1,46 @@
+"""4-bit weights in groups of 128 with zero points, against Humming and cuBLAS in bf16."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from benchmarks.kernels.baselines import plain_read, torch_mm
+from benchmarks.kernels.harness import Bench, linear
+from benchmarks.kernels.operands import Bf16, Int4, normal
+from benchmarks.kernels.peers import Humming
+from benchmarks.kernels.suite import ALL_M, DECODE, LLAMA_8B, PREFILL, Bar, Layer, Table
+
+
+def measure(bench: Bench, layer: Layer, tokens: Sequence[int]) -> None:
+    bf16, int4 = Bf16(layer), Int4(layer)
+    humming, copies = Humming(int4), int4.rotation.copies()
+    for m in tokens:
+        x = normal(m, layer.k)
+        expected = int4.product(x)
+        entrants = {
+            "cuBLAS bf16": partial(torch_mm, x, bf16, bf16.product(x)),
+            "stored": partial(linear, bench.stored, layer.problem(m, "w4a16"), x, copies, expected),
+            "Humming": partial(humming.dense, x, expected),
+        }
+        if m <= 64:
+            entrants["read"] = partial(plain_read, int4)
+        bench.race(layer, m, entrants)
+
+
+TABLE = Table(
+    name="w4a16",
+    title="W4A16, groups of 128 with zero points",
+    layers=LLAMA_8B,
+    tokens=ALL_M,
+    problems=lambda layer, m: [layer.problem(m, "w4a16")],
+    measure=measure,
+    bars=[
+        Bar("stored", "Humming", (1, 16, 64), 1.25),
+        Bar("stored", "cuBLAS bf16", DECODE, 2.7),
+        Bar("stored", "cuBLAS bf16", (256,), 1.05),
+        Bar("stored", "cuBLAS bf16", PREFILL, 0.90),
+    ],
+    comparisons=[
+        *((name, "cuBLAS bf16") for name in ("stored", "Humming", "read")),
+        ("stored", "Humming"),
+    ],
+)
