@@ -27,11 +27,11 @@ test:
 	$(PYTHON) -m pytest $(ARGS)
 
 lint:
-	$(call install,server --group=lint --group=test)
+	$(call install,server --group=lint --group=test --group=torch)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
-	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()"
+	$(PYTHON) -c "from importlinter.cli import lint_imports_command as lint; lint()" --no-logo
 
 stubs:
 	scripts/generate_stubs client
