@@ -17,7 +17,8 @@ from gemmtune_kernels.weights.int4_layout import packed_bytes
 _MMA_DEPTH = 16
 _MIN_STAGES, _MAX_STAGES = 3, 8
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
-_MAX_SPLIT_TILES = COUNTER_BYTES // 4
+_WAVES_OF_PARTS = 3
+"""The last wave of tiles is split into at most so many waves, which bounds the workspace."""
 _CROWDED_SUMS_PER_THREAD, _CROWDED_GATHERED_ROWS = 128, 4
 """With so many sums a thread is near its 255 registers, and can keep only so many indices."""
 _QUANTISED_TILE_N, _QUANTISED_TILE_K = 64, 128
@@ -61,6 +62,7 @@ class Portable(Kernel):
                 ((128, 128, 32), (2, 2), 2),
                 ((128, 128, 64), (2, 2), 2),
                 ((128, 128, 128), (2, 4), 1),
+                ((128, 256, 32), (2, 4), 1),
                 ((128, 256, 64), (2, 4), 1),
                 ((256, 128, 64), (4, 2), 1),
             )
@@ -89,17 +91,19 @@ class Portable(Kernel):
         yield Setting()
         steps = ceil_div(problem.k, self.tile_k)
         column_tiles = ceil_div(problem.n, self.tile_n)
-        slots = device.sm_count * self.blocks_per_sm
+        max_parts = _WAVES_OF_PARTS * device.sm_count * self.blocks_per_sm
         for split_k in _SPLITS:
-            # Splitting pays only while it fills the GPU, or evens out its first few waves.
-            if 2 * split_k <= steps and column_tiles * split_k <= 4 * slots:
+            if 2 * split_k <= steps and column_tiles * split_k <= max_parts:
                 yield Setting(split_k)
 
     def workspace_bytes(self, setting: Setting, problem: Problem, device: DeviceClass) -> int:
         if setting.split_k == 1:
             return 0
-        tiles = min(self._grid(problem, 1).blocks(problem.m), _MAX_SPLIT_TILES)
-        return COUNTER_BYTES + tiles * setting.split_k * self.tile_m * self.tile_n * 4
+        parts = min(
+            self._grid(problem, setting.split_k).blocks(problem.m),
+            _WAVES_OF_PARTS * self._wave_blocks(problem, device),
+        )
+        return COUNTER_BYTES + parts * self.tile_m * self.tile_n * 4
 
     def reduction_order(self, setting: Setting) -> str | None:
         return "mma" if setting.split_k == 1 else None
@@ -125,12 +129,14 @@ class Portable(Kernel):
 
     def plan(self, spec: LaunchSpec, problem: Problem, device: DeviceClass) -> LaunchPlan:
         stages = self._feasible_ring(problem, device).stages
-        stage_bytes = self._stage_bytes(problem)
+        stage_bytes, wave_blocks = self._stage_bytes(problem), self._wave_blocks(problem, device)
         return LaunchPlan(
             source=self.source(
                 problem,
                 stages=stages,
                 stage_bytes=stage_bytes,
+                wave_blocks=wave_blocks,
+                max_parts=_WAVES_OF_PARTS * wave_blocks,
                 whole_steps=problem.k % self.tile_k == 0,
                 weight_bits=problem.dtype.weight.bits,
                 block_scaled=problem.scaling is Scaling.BLOCK,
@@ -150,6 +156,9 @@ class Portable(Kernel):
 
     def _grid(self, problem: Problem, split_k: int) -> Grid:
         return Grid(self.tile_m, ceil_div(problem.n, self.tile_n) * split_k, problem.groups)
+
+    def _wave_blocks(self, problem: Problem, device: DeviceClass) -> int:
+        return device.sm_count * self._feasible_ring(problem, device).blocks_per_sm
 
     @property
     def _token_stage_bytes(self) -> int:

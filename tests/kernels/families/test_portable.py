@@ -1,5 +1,7 @@
 """The portable kernel, run on the emulator, and what its family says about it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -17,12 +19,12 @@ KERNELS = {f"{k.tile_m}x{k.tile_n}x{k.tile_k}": k for k in Portable.variants()}
 ALIGNED = {"a_alignment": 16, "b_alignment": 16, "d_alignment": 16}
 
 
-def run(tile, problem, *, split_k=1, swizzle=0, **trial_options):
+def run(tile, problem, *, split_k=1, swizzle=0, device=H100, **trial_options):
     """Checks one launch against the reference, and returns its output's bits."""
     kernel, setting = KERNELS[tile], Setting(split_k)
-    assert not list(kernel.objections(problem, H100))
-    plan = kernel.plan(kernel.spec(setting, swizzle=swizzle), problem, H100)
-    workspace = guarded(np.full(kernel.workspace_bytes(setting, problem, H100) or 16, 0xFF, "u1"))
+    assert not list(kernel.objections(problem, device))
+    plan = kernel.plan(kernel.spec(setting, swizzle=swizzle), problem, device)
+    workspace = guarded(np.full(kernel.workspace_bytes(setting, problem, device) or 16, 0xFF, "u1"))
     workspace[:COUNTER_BYTES] = 0
 
     trial = Trial(problem, memory=HostMemory(), **trial_options)
@@ -97,6 +99,15 @@ def test_c_may_be_d_while_k_is_split():
 )
 def test_split_k_with_uneven_and_empty_parts(tile, split_k):
     run(tile, Problem(41, 136, 1280), split_k=split_k)
+
+
+@pytest.mark.parametrize(("m", "split_k"), [(64, 2), (80, 3), (112, 2), (112, 6)])
+def test_split_k_after_whole_waves(m, split_k):
+    """A wave is four tiles here, and the workspace holds twelve parts."""
+    small_gpu = replace(H100, sm_count=2)
+    run("16x64x128", Problem(m, 64, 768), split_k=split_k, device=small_gpu)
+    grouped = Problem(m, 64, 768, groups=3)
+    run("16x64x128", grouped, split_k=split_k, device=small_gpu, routing=[0, 1, 18, m])
 
 
 def test_swizzle_with_a_ragged_last_band():

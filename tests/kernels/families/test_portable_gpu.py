@@ -1,4 +1,4 @@
-"""What the emulator cannot show of the portable kernel: real arithmetic, races and large grids."""
+"""What the emulator cannot show of the portable kernel: real arithmetic and races."""
 
 import numpy as np
 import pytest
@@ -61,7 +61,7 @@ def test_split_k_gives_the_same_bits_whichever_part_ends_last(pdl):
     assert len(outputs) == 1
 
 
-def test_split_k_with_more_tiles_than_counters():
-    problem = Problem(16 * 16384 + 100, 64, 512)
+def test_split_k_after_whole_waves():
+    problem = Problem(5000, 64, 512, out_dtype="fp32")
     verdict = Trial(problem).check(launcher(problem, split_k=2))
     assert verdict.ok, verdict

@@ -26,15 +26,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
-  const int tile_index = blockIdx.x / u32(args.split_k), part = blockIdx.x % u32(args.split_k);
-  const int parts = tile_index < kMaxSplitTiles ? args.split_k : 1;
+  const Assignment own = assign_block(args.split_k);
   Tile tile;
-  if (part >= parts || !TileScheduler<kTileM, kTileN>(args).locate(tile_index, tile)) return;
+  if (!TileScheduler<kTileM, kTileN>(args).locate(own.tile_index, tile)) return;
 
   Sums sums = {};
-  const KRange steps = split_range(ceil_div(args.k, kTileK), parts, part);
+  const KRange steps = split_range(ceil_div(args.k, kTileK), own.parts, own.part);
   Mainloop<Weights>(args, tile, steps).accumulate(sums);
 
-  if (parts > 1 && !add_parts(sums, args, tile_index, part, tile.group_rows - tile.row)) return;
+  if (own.parts > 1 && !add_parts(sums, args, own, tile.group_rows - tile.row)) return;
   TileWriter(args, tile).write(sums);
 }
