@@ -77,6 +77,19 @@ class HopperKernel(Kernel):
         scale_bytes = slabs * (self.tile_m + 32) * 4 if problem.dtype is DType.FP8 else 0
         return self._token_bytes(problem) + self._weight_bytes(problem) + scale_bytes
 
+    def mainloop_registers(self, problem: Problem) -> int:
+        """What a multiplying thread holds besides addresses and counters, as seen in practice."""
+        fragment = self.mma_n // 2
+        strips = self.tile_m * self.tile_n // (self.warpgroups * WARPGROUP_THREADS * fragment)
+        if self.weight_bits == 8:
+            token_scales = self.mma_n // 4 if self.transposed else 0
+            return strips * fragment + (1 + self.double_buffered) * (fragment + token_scales)
+        if self.weight_bits == 4:
+            blob = 12 + 2 * _BLOB_K // packed_group_size(problem)
+            blobs = strips * self.tile_k // _BLOB_K
+            return (strips + self.scales_sums) * fragment + 32 + blobs * blob
+        return strips * fragment
+
     def tiles(self, problem: Problem) -> int:
         """Those that a launch is expected to compute, padding of clusters included."""
         along_m, along_n = self.multicast
@@ -145,3 +158,7 @@ def copies_tokens(problem: Problem) -> bool:
 
 def copies_weights(problem: Problem) -> bool:
     return problem.b_striding is Striding.TABLE and problem.dtype is not DType.W4A16
+
+
+def copies_rows(problem: Problem) -> bool:
+    return copies_tokens(problem) or copies_weights(problem)

@@ -12,11 +12,12 @@ from gemmtune_kernels.families.hopper import (
     MAX_STAGES,
     WARPGROUP_THREADS,
     HopperKernel,
+    copies_rows,
     copies_tokens,
     copies_weights,
 )
 from gemmtune_kernels.families.kernel import Setting
-from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES
+from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Scaling
 from gemmtune_kernels.plan import COUNTER_BYTES, Grid, LaunchPlan, TensorMap, ceil_div
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
@@ -24,6 +25,7 @@ from gemmtune_kernels.spec import LaunchSpec
 _SPLITS = (1, 2, 4)
 _MIN_STEPS_PER_PART = 4
 _MIN_STAGES = 3
+_REGISTERS_PER_SM = 65536
 _STAGING_BYTES_PER_WARP = (8192, 4096, 2048)
 
 _ALONE, _SHARE_WEIGHTS, _SHARE_TOKENS = (1, 1), (2, 1), (1, 2)
@@ -94,6 +96,11 @@ class HopperPersistent(HopperKernel):
             yield "gathered tokens cannot be multicast"
         if self.cluster_m > 1 and copies_weights(problem):
             yield "weights from a pointer table cannot be multicast"
+        loads_in_epilogue = problem.bias or problem.channel_scale or problem.reads_c
+        loads_in_epilogue |= problem.scaling in (Scaling.CHANNEL, Scaling.TENSOR)
+        spare = 48 if loads_in_epilogue and not self.transposed else 30
+        if self.mainloop_registers(problem) + spare > self._registers(problem)[1]:
+            yield "its sums leave too few registers for this problem"
 
     def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
         """Always the deepest pipeline; output staging gets what is left."""
@@ -126,6 +133,7 @@ class HopperPersistent(HopperKernel):
         cluster = self.cluster_m * self.cluster_n
         ring_bytes = BARRIER_AREA_BYTES + spec.stages * self.stage_bytes(problem)
         out_map = self._out_map(problem)
+        loader_registers, math_registers = self._registers(problem)
         staging_bytes = max(
             total
             for per_warp in _STAGING_BYTES_PER_WARP
@@ -134,6 +142,8 @@ class HopperPersistent(HopperKernel):
         return LaunchPlan(
             source=self.source(
                 problem,
+                loader_registers=loader_registers,
+                math_registers=math_registers,
                 staging_bytes=staging_bytes if out_map else 0,
                 box_rows=out_map.box_rows if out_map else 0,
                 box_columns=out_map.box_columns if out_map else 0,
@@ -158,6 +168,13 @@ class HopperPersistent(HopperKernel):
     @property
     def _math_warps(self) -> int:
         return self.math_threads // 32
+
+    def _registers(self, problem: Problem) -> tuple[int, int]:
+        """For a thread that loads and one that multiplies. They can only trade what they start with."""
+        loader = 72 if copies_rows(problem) else 56 if self.weight_bits == 8 else 40
+        threads = self.math_threads + WARPGROUP_THREADS
+        left = _REGISTERS_PER_SM // threads // 8 * 8 * threads - loader * WARPGROUP_THREADS
+        return loader, left // self.math_threads // 8 * 8
 
     def _out_map(self, problem: Problem) -> TensorMap | None:
         """Boxes of one warp's outputs; None where D must be written straight from registers."""

@@ -11,8 +11,7 @@ from gemmtune_kernels.families.hopper import (
     MAX_STAGES,
     WARPGROUP_THREADS,
     HopperKernel,
-    copies_tokens,
-    copies_weights,
+    copies_rows,
 )
 from gemmtune_kernels.families.kernel import Setting, blocks_that_fit, packed_group_size
 from gemmtune_kernels.plan import Grid, LaunchPlan, ceil_div, round_up
@@ -67,7 +66,7 @@ class HopperSmall(HopperKernel):
         if self.scales_sums and packed_group_size(problem) != 128:
             yield "it scales its sums only once in 128 k"
         if self._most_resident_blocks(problem) == 0:
-            yield "its registers leave no room for the threads that copy rows"
+            yield "its sums leave too few registers for this problem"
 
     def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
         """For each split, the deepest pipelines with which one, two, … blocks share an SM."""
@@ -140,16 +139,12 @@ class HopperSmall(HopperKernel):
         return BARRIER_AREA_BYTES + max(ring_bytes, self._inbox_bytes(setting.split_k))
 
     def _threads(self, problem: Problem) -> int:
-        copies_rows = copies_tokens(problem) or copies_weights(problem)
         loading_warps = 2 if self.weight_bits == 8 else 1  # One more for the scales.
-        return self.math_threads + (WARPGROUP_THREADS if copies_rows else 32 * loading_warps)
+        return self.math_threads + (
+            WARPGROUP_THREADS if copies_rows(problem) else 32 * loading_warps
+        )
 
     def _most_resident_blocks(self, problem: Problem) -> int:
         """As many as leave each thread the registers it needs; the compiler is held to this."""
-        sums = self.tile_m * self.tile_n // (self.warpgroups * WARPGROUP_THREADS)
-        registers = {
-            16: sums + 40,
-            8: sums + self.tile_m * 3 // 4 + 48,
-            4: sums * (1 + self.scales_sums) + 56 + self.tile_k // 16,
-        }[self.weight_bits]
+        registers = max(self.mainloop_registers(problem) + (36 if problem.groups else 24), 56)
         return min(blocks_that_fit(self._threads(problem), registers), _MOST_RESIDENT_BLOCKS)

@@ -14,12 +14,7 @@ constexpr int kMathWarps = kTeams * kTileWarps;
 constexpr int kMathThreads = kMathWarps * kWarpThreads;
 constexpr int kThreads = kMathThreads + kWarpgroupThreads;
 
-// A block starts with 65536 / kThreads registers a thread, rounded down, and may only trade those.
-constexpr int kLoaderRegisters = kCopyThreads > 0 ? 56 : 40;
-constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * kThreads;
-constexpr int kMathRegisters =
-    (kBlockRegisters - kLoaderRegisters * kWarpgroupThreads) / kMathThreads / 8 * 8;
-
+constexpr int kLoaderRegisters = LOADER_REGISTERS, kMathRegisters = MATH_REGISTERS;
 constexpr int kStagingBytes = STAGING_BYTES;  // Zero where D does not suit TMA.
 constexpr int kFirstTurnBarrier = 1;
 
@@ -63,9 +58,9 @@ DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, TileQ
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const int offset = (warpgroup * kStrips + strip) * kStripRows + warp % 4 * 16;
-      const Fragment<kTransposed, kMmaN> fragment(epilogue, sums[strip],
-                                                  tile.row + (kTransposed ? 0 : offset),
-                                                  tile.column + (kTransposed ? offset : 0));
+      const int row = ptx::opaque(tile.row + (kTransposed ? 0 : offset));
+      const int column = ptx::opaque(tile.column + (kTransposed ? offset : 0));
+      const Fragment<kTransposed, kMmaN> fragment(epilogue, sums[strip], row, column);
 #if STAGING_BYTES
       staged.store(fragment, tile);
 #else

@@ -3,6 +3,7 @@
 #pragma once
 #include "hopper/geometry.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/control.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/tma.cuh"
 #include "scheduler.cuh"
@@ -67,7 +68,7 @@ struct WeightBoxes : BoxSource<kTileN, kClusterM> {
 
 // Rows found through `resolve`, copied into the layout that TMA would give. Rows past the end
 // keep what the stage held before, which reaches only outputs that are never stored.
-template <int kRows>
+template <int kRows, bool kGathered>
 struct CopiedSource : Source {
   static constexpr int kChunkBytes = 16;
   static constexpr int kRowThreads = kSlabRowBytes / kChunkBytes;
@@ -75,18 +76,18 @@ struct CopiedSource : Source {
   static constexpr int kPasses = (kRows + kRowsPerPass - 1) / kRowsPerPass;
   static constexpr int kElementBytes = kBits<kTypeA> / 8;
 
-  const char* base;
-  u32 stride;
-  int k_bytes;
-  int rows[kPasses];  // Physical; negative where there is none.
+  StridedPtr base;
+  int k_bytes, own_row, rows_left;
+  int gathered_rows[kGathered ? kPasses : 1];
 
   DEVICE CopiedSource(const MatrixData<kTypeA>& matrix, int first_row, int end_row, int k)
-      : base(matrix.base.ptr), stride(matrix.base.stride), k_bytes(k * kElementBytes) {
-    end_row = min(end_row, first_row + kRows);
+      : base(matrix.base),
+        k_bytes(k * kElementBytes),
+        own_row(first_row + loader_thread() / kRowThreads),
+        rows_left(min(end_row, first_row + kRows) - own_row) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = first_row + pass * kRowsPerPass + loader_thread() / kRowThreads;
-      rows[pass] = row < end_row ? matrix.physical_row(row) : -1;
+    for (int pass = 0; kGathered && pass < kPasses; ++pass) {
+      gathered_rows[pass] = matrix.physical_row(min(own_row + pass * kRowsPerPass, end_row - 1));
     }
   }
 
@@ -97,24 +98,26 @@ struct CopiedSource : Source {
       const int offset =
           (step * kSlabs + slab) * kSlabRowBytes + loader_thread() % kRowThreads * kChunkBytes;
       const int valid_bytes = max(min(k_bytes - offset, kChunkBytes), 0);
-      const char* column = base + (valid_bytes ? offset : 0);
+      const char* column = base.ptr + (valid_bytes ? offset : 0);
+      const u32 row_bytes = ptx::opaque(base.stride) * u32(kElementBytes);
+      const int row = ptx::opaque(own_row), left = ptx::opaque(rows_left);
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        if (rows[pass] < 0) continue;
+        if (pass * kRowsPerPass >= left) continue;
+        const u32 source_row = kGathered ? gathered_rows[pass] : row + pass * kRowsPerPass;
         ptx::copy_async<kChunkBytes>(target + (slab * kRows + pass * kRowsPerPass) * kSlabRowBytes,
-                                     column + u64(u32(rows[pass]) * kElementBytes) * stride,
-                                     valid_bytes);
+                                     column + u64(source_row) * row_bytes, valid_bytes);
       }
     }
   }
 };
 
-struct CopiedTokens : CopiedSource<kTileM> {
+struct CopiedTokens : CopiedSource<kTileM, kStridingA == Striding::kIndexed> {
   DEVICE CopiedTokens(const TensorMap&, const GemmArgs& args, const Tile& tile)
       : CopiedSource(args.tokens(tile.group), tile.row, tile.group_rows, args.k) {}
 };
 
-struct CopiedWeights : CopiedSource<kTileN> {
+struct CopiedWeights : CopiedSource<kTileN, false> {
   DEVICE CopiedWeights(const TensorMap&, const GemmArgs& args, const Tile& tile)
       : CopiedSource({args.weights(tile.group).base}, tile.column, args.n, args.k) {}
 };

@@ -34,6 +34,13 @@ DEVICE bool elect_one() {
   return elected;
 }
 
+// The same value, but unknown to the compiler, which then cannot tie up registers by working out
+// ahead of time what follows from it.
+DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 // Whole warpgroups call these. They need __launch_bounds__ with its second argument.
 template <int kRegisters>
 DEVICE void shrink_registers() {

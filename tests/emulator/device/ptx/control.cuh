@@ -27,4 +27,6 @@ void grow_registers() {
   shrink_registers<kRegisters>();
 }
 
+inline int opaque(int value) { return value; }
+
 }  // namespace ptx
