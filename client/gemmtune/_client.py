@@ -5,7 +5,7 @@ from typing import Any
 
 from gemmtune import _experts
 from gemmtune._answer import Answer
-from gemmtune._dispatch import Array
+from gemmtune._arguments import Array
 from gemmtune._route import Patience
 from gemmtune._session import Session, checked_problems
 from gemmtune_kernels.problem import Problem

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from gemmtune._dispatch import Array, Dispatcher, empty_beside
+from gemmtune._arguments import Array
+from gemmtune._dispatch import Dispatcher, empty_beside
 from gemmtune._weight_table import WeightTable
 from gemmtune_kernels import moe
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.dtypes import Element, parse_element
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.layout import Activation, MatrixLayout, Operation, Order, Scaling
+from gemmtune_kernels.layout import (
+    MAX_ALIGNMENT_BYTES,
+    Activation,
+    MatrixLayout,
+    Operation,
+    Order,
+    Scaling,
+)
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime.arrays import ArrayView
 
@@ -28,7 +35,7 @@ class Storage(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """All that decides how a call is run. Addresses are cut down to their misalignment."""
+    """All that decides how a call is run. Of an address, only the alignment may count."""
 
     x: ArrayView
     w: ArrayView
@@ -100,7 +107,8 @@ def lay_out(call: Signature) -> Layouts:
     ):
         if vector := getattr(call, name):
             _check_shape(name, vector, tuple(shape))
-            misaligned = name == "bias" and vector.address  # cuBLASLt reads it in wide loads.
+            # cuBLASLt reads the bias in wide loads.
+            misaligned = name == "bias" and vector.address % MAX_ALIGNMENT_BYTES
             if misaligned or vector.dtype != dtype or not vector.contiguous:
                 copies[name] = dtype
 

@@ -1,38 +1,56 @@
-"""What is done for every call of one signature, worked out once."""
+"""What is done for every call of one signature, worked out at the first."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter, methodcaller
+from typing import Any
 
+from gemmtune import _arguments
+from gemmtune._arguments import Array
 from gemmtune._route import Route
 from gemmtune._router import Router
-from gemmtune._signature import Layouts, Signature, lay_out
+from gemmtune._signature import Layouts, Signature, Storage, lay_out
+from gemmtune._weight_table import WeightTable
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.layout import MatrixLayout, Scaling
+from gemmtune_kernels.layout import Activation, MatrixLayout, Scaling
 from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.runtime import devices
-from gemmtune_kernels.weights import activations
+from gemmtune_kernels.runtime.arrays import TORCH, ArrayView, framework_of, view_of
+from gemmtune_kernels.weights import Fp8Activations, Fp8Weight, Int4Weight, activations
+
+Extras = tuple[Array, Array, Array, Array, Array, Array]
+"""bias, channel_scale, c, out, offsets and indices. Each may be None."""
+Options = tuple[str | None, object, bool, bool]
+"""epilogue, out_dtype, batch_invariant and allow_tf32."""
 
 
-class Site(NamedTuple):
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Site:
     route: Route | None
     """None if D is empty, or if there are copies to make first."""
+    copies: dict[str, str]
+    """The arguments to pack, and the type that each is to have."""
     m: int
-    a_stride: int
-    b_stride: int
-    c_stride: int
-    d_stride: int
+    strides: tuple[int, int, int, int]
+    """Of A, B, C and D."""
+    fp8_weights: bool
     quantiser: tuple[KernelSource, ...]
     """The kernels that turn x into FP8, where it is to be."""
-    out_shape: tuple[int, ...]
-    out_dtype: Element
-    copies: dict[str, str]
+    allocate_out: Callable[[], Array]
+    address_of: Callable[[Array], int]
+    current_stream: Callable[[], int]
+    is_grad_enabled: Callable[[], bool]
 
 
-def make_site(call: Signature, router: Router) -> Site:
+def make_site(x: Any, w: Any, extras: Extras, options: Options, router: Router) -> Site:
+    w_view, storage = _describe_weights(w, gated=options[0] == Activation.GATED_SILU)
+    views = (None if array is None else view_of(array) for array in extras)
+    call = Signature._make((_describe_tokens(x, storage), w_view, *views, storage, *options))
     layouts = lay_out(call)
-    ordinal, scaling = call.x.ordinal, call.storage.scaling
+    ordinal, scaling = call.x.ordinal, storage.scaling
     context = Context(devices.gpu_info(ordinal).device_class)
     problem = layouts.problem(context)
     if scaling is Scaling.TENSOR and call.batch_invariant:
@@ -42,16 +60,53 @@ def make_site(call: Signature, router: Router) -> Site:
     quantiser: tuple[KernelSource, ...] = ()
     if not problem.empty and not layouts.copies:
         if scaling and context.device.has_fp8 and _is_quantisable(layouts.a):
-            all_fp8 = _with_fp8_activations(layouts).problem(context)
-            if router.can_run(all_fp8):
-                problem = all_fp8
+            all_fp8 = _with_fp8_activations(layouts)
+            if router.can_run(all_fp8.problem(context)):
                 quantiser = activations.kernel_sources(layouts.a.element, scaling)
+                layouts, problem = all_fp8, context.problem
         route = router.route(problem, ordinal)
+
     _, a, b, c, d, out_shape, copies = layouts
-    strides = a.stride, b.stride, (c or d).stride, d.stride
+    framework = framework_of(x.data if isinstance(x, Fp8Activations) else x)
     return Site(
-        route, d.rows, *strides, quantiser, out_shape, d.element, {} if problem.empty else copies
+        route=route,
+        copies={} if problem.empty else copies,
+        m=problem.m,
+        strides=(a.stride, b.stride, (c or d).stride, d.stride),
+        fp8_weights=scaling is not None,
+        quantiser=quantiser,
+        allocate_out=_arguments.allocator(framework, out_shape, d.element, ordinal),
+        address_of=methodcaller("data_ptr") if framework is TORCH else attrgetter("data.ptr"),
+        current_stream=partial(framework.stream, ordinal),
+        is_grad_enabled=TORCH.module.is_grad_enabled if framework is TORCH else lambda: False,
     )
+
+
+def _describe_tokens(x: Any, storage: Storage) -> ArrayView:
+    if not isinstance(x, Fp8Activations):
+        view = view_of(x)
+        if view.dtype is Element.E4M3:
+            raise InvalidProblem("FP8 tokens need their scales: pass gemmtune.Fp8Activations")
+        return view
+    if x.scaling != storage.scaling:
+        theirs = f"{storage.scaling} scales" if storage.scaling else "no FP8 scales"
+        raise InvalidProblem(f"x has FP8 {x.scaling} scales, but w has {theirs}")
+    return view_of(x.data)._replace(address=x.matrix_param().address, dtype=Element.E4M3)
+
+
+def _describe_weights(w: Any, gated: bool) -> tuple[ArrayView, Storage]:
+    if isinstance(w, WeightTable):
+        return w.view, Storage(in_table=True)
+    if not isinstance(w, Int4Weight | Fp8Weight):
+        return view_of(w), Storage()
+    w.check_epilogue(gated)
+    axes = 3 if w.groups else 2
+    shape, strides = (w.groups, w.n, w.k)[-axes:], (w.n * w.k, w.k, 1)[-axes:]
+    packed = partial(ArrayView, w.matrix_param().address, shape, strides)
+    ordinal = view_of(w.data).ordinal
+    if isinstance(w, Int4Weight):
+        return packed(Element.U4, ordinal), Storage(group_size=w.group_size, a_dtype=w.a_dtype)
+    return packed(Element.E4M3, ordinal), Storage(scaling=w.scaling)
 
 
 def _is_quantisable(a: MatrixLayout) -> bool:

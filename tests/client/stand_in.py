@@ -7,11 +7,12 @@ The small kernels that run beside a GEMM are the real ones, on the emulator.
 
 import ctypes
 from concurrent.futures import Future
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from gemmtune import _weight_table
+from gemmtune import _arguments, _weight_table
 from gemmtune_kernels.arguments import Operands
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.device import CATALOGUE
@@ -70,6 +71,7 @@ class StandInGpu:
             (AuxiliaryKernel, "is_loaded", lambda kernel, ordinal: kernel.source in self._loaded),
             (AuxiliaryKernel, "load", lambda kernel, ordinal: self._loaded.add(kernel.source)),
             (AuxiliaryKernel, "launch", _emulate),
+            (_arguments, "allocator", lambda _, *what: partial(_empty, *what)),
             (_weight_table, "_upload", lambda to, data, *_: ctypes.memmove(to, data, len(data))),
             (torch_framework, "view", staticmethod(_view)),
             (torch_framework, "stream", lambda _, ordinal: self.stream),

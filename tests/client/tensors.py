@@ -1,5 +1,7 @@
 """Random operands, and references in float64."""
 
+from functools import partial
+
 import pytest
 
 import gemmtune
@@ -25,8 +27,25 @@ def weights(*shape, dtype=torch.bfloat16):
     return (torch.randn(shape) / max(shape[-1], 1) ** 0.5).to(dtype)
 
 
+def moved(w, device):
+    if isinstance(w, torch.Tensor):
+        return w.to(device)
+    return w.restore(w.header(), {name: array.to(device) for name, array in w.state().items()})
+
+
+def on_host(prepare, *matrices, **options):
+    """Preparing weights on the GPU is tested elsewhere, and costs CuPy dozens of compilations."""
+    result = prepare(*(moved(matrix, "cpu") for matrix in matrices), **options)
+    return moved(result, torch.empty(0).device)
+
+
+int4 = partial(on_host, gemmtune.Int4Weight.quantise)
+fp8 = partial(on_host, gemmtune.Fp8Weight.quantise)
+interleaved = partial(on_host, gemmtune.interleave_gate_up)
+
+
 def exact(w):
-    return (w.dequantise() if isinstance(w, gemmtune.QuantisedWeight) else w).double()
+    return (w if isinstance(w, torch.Tensor) else on_host(type(w).dequantise, w)).double()
 
 
 def product(x, w):

@@ -3,11 +3,14 @@ from itertools import accumulate, pairwise
 import pytest
 
 import gemmtune
-from gemmtune import Fp8Weight, Int4Weight, InvalidProblem
+from gemmtune import InvalidProblem
 from tests.client.tensors import (
     assert_close,
     exact,
+    fp8,
     frozen_client,
+    int4,
+    interleaved,
     product,
     random,
     silu_gate,
@@ -111,7 +114,7 @@ class Layer:
         self.gate, self.up, self.down = (
             quantise(weights(len(local), *shape)) for shape in ((N, K), (N, K), (K, N))
         )
-        self.gate_up = gemmtune.interleave_gate_up(self.gate, self.up)
+        self.gate_up = interleaved(self.gate, self.up)
         self.local = list(local)
 
     def expected(self, x, ids, shares):
@@ -130,7 +133,7 @@ def choices(tokens):
 
 @pytest.mark.parametrize(
     ("quantise", "tolerance"),
-    [(lambda w: w, 2**-7), (Int4Weight.quantise, 2**-6), (Fp8Weight.quantise, 2**-3)],
+    [(lambda w: w, 2**-7), (int4, 2**-6), (fp8, 2**-3)],
     ids=["bf16", "w4a16", "fp8"],
 )
 def test_the_feed_forward(client, quantise, tolerance):

@@ -8,6 +8,7 @@ from tests.client.tensors import (
     OWN,
     assert_close,
     frozen_client,
+    interleaved,
     product,
     random,
     silu_gate,
@@ -107,7 +108,7 @@ def test_channel_scale_bias_gelu_and_fp32_output(own):
 
 def test_gated_silu(own):
     x, gate, up = random(16, 512), weights(136, 512), weights(136, 512)
-    y = own.linear(x, gemmtune.interleave_gate_up(gate, up), epilogue="gated_silu")
+    y = own.linear(x, interleaved(gate, up), epilogue="gated_silu")
     assert_close(y, silu_gate(x, gate, up))
 
 

@@ -1,13 +1,16 @@
 import pytest
 
 import gemmtune
-from gemmtune import Fp8Weight, Int4Weight, InvalidProblem, Problem
+from gemmtune import InvalidProblem, Problem
 from gemmtune_kernels.device import CATALOGUE
 from gemmtune_kernels.runtime import devices
 from tests.client.tensors import (
     OWN,
     assert_close,
+    fp8,
     frozen_client,
+    int4,
+    interleaved,
     product,
     random,
     silu_gate,
@@ -40,13 +43,13 @@ def dequantised(x):
 )
 def test_four_bit_weights(client, m, n, k, group_size, dtype):
     x, bias = random(m, k, dtype=dtype), random(n, dtype=dtype)
-    w = Int4Weight.quantise(weights(n, k, dtype=dtype), group_size=group_size)
+    w = int4(weights(n, k, dtype=dtype), group_size=group_size)
     assert_close(client.linear(x, w, bias), product(x, w) + bias, 2**-6)
 
 
 def test_gated_four_bit_weights(client):
-    x, (gate, up) = random(2, 8, 512), (Int4Weight.quantise(weights(136, 512)) for _ in "gu")
-    y = client.linear(x, gemmtune.interleave_gate_up(gate, up), epilogue="gated_silu")
+    x, (gate, up) = random(2, 8, 512), (int4(weights(136, 512)) for _ in "gu")
+    y = client.linear(x, interleaved(gate, up), epilogue="gated_silu")
     assert_close(y, silu_gate(x, gate, up), 2**-5)
 
 
@@ -55,7 +58,7 @@ def test_gated_four_bit_weights(client):
 @pytest.mark.parametrize("scaling", ["block", "channel", "tensor"])
 def test_fp8_from_16_bit_and_from_quantised_tokens(families, scaling):
     client = frozen_client(families)
-    x, w = random(2, 8, 512), Fp8Weight.quantise(weights(256, 512), scaling=scaling)
+    x, w = random(2, 8, 512), fp8(weights(256, 512), scaling=scaling)
     quantised = gemmtune.quantise_activations(x.flatten(0, 1), scaling)
     y = client.linear(x, w)
     assert y.dtype == torch.bfloat16
@@ -65,19 +68,19 @@ def test_fp8_from_16_bit_and_from_quantised_tokens(families, scaling):
 
 @pytest.mark.usefixtures("fp8_units")
 def test_one_fp16_token_and_a_shard_that_is_no_multiple_of_the_block(client):
-    x, w = random(1, 192, dtype=torch.half), Fp8Weight.quantise(weights(200, 192))
+    x, w = random(1, 192, dtype=torch.half), fp8(weights(200, 192))
     y = client.linear(x, w)
     assert y.dtype == torch.half
     assert_close(y, product(dequantised(gemmtune.quantise_activations(x, "block")), w))
 
 
 def test_tokens_stay_16_bit_where_no_kernel_takes_fp8_ones(device):
-    x, w = random(5, 256), Fp8Weight.quantise(weights(128, 256))
+    x, w = random(5, 256), fp8(weights(128, 256))
     assert_close(frozen_client("portable").linear(x, w), product(x, w), 2**-6)
 
 
 def test_no_tokens(client):
-    for w in (Int4Weight.quantise(weights(64, 128)), Fp8Weight.quantise(weights(64, 128))):
+    for w in (int4(weights(64, 128)), fp8(weights(64, 128))):
         assert client.linear(random(0, 128), w).shape == (0, 64)
     assert not client.stats().calls
 
@@ -85,7 +88,7 @@ def test_no_tokens(client):
 @pytest.mark.parametrize(("card", "fields"), [("h100", {}), ("a100", {"a_dtype": "bf16"})])
 def test_the_card_decides_which_fp8_problem_a_call_means(stand_in, card, fields):
     stand_in.device = CATALOGUE[card]
-    frozen_client().linear(random(4, 256), Fp8Weight.quantise(weights(128, 256)))
+    frozen_client().linear(random(4, 256), fp8(weights(128, 256)))
     assert [launch.problem for launch in stand_in.launches] == [
         Problem(4, 128, 256, "fp8", **fields)
     ]
@@ -93,16 +96,16 @@ def test_the_card_decides_which_fp8_problem_a_call_means(stand_in, card, fields)
 
 def test_mismatches_are_named(stand_in):
     client, x, matrix = frozen_client(), random(4, 256), weights(128, 256)
-    int4, fp8 = Int4Weight.quantise(matrix), Fp8Weight.quantise(matrix, scaling="tensor")
+    packed, scaled = int4(matrix), fp8(matrix, scaling="tensor")
     quantised = gemmtune.quantise_activations(x, "block")
     for arguments, options, message in [
-        ((x.half(), int4), {}, "packed for bf16 activations, not fp16"),
-        ((x[:, :128], int4), {}, "k, differ"),
-        ((x, int4), {"epilogue": "gated_silu"}, "interleave_gate_up"),
-        ((x, fp8), {"batch_invariant": True}, "depends on the batch"),
-        ((quantised, fp8), {}, "x has FP8 block scales, but w has tensor scales"),
+        ((x.half(), packed), {}, "packed for bf16 activations, not fp16"),
+        ((x[:, :128], packed), {}, "k, differ"),
+        ((x, packed), {"epilogue": "gated_silu"}, "interleave_gate_up"),
+        ((x, scaled), {"batch_invariant": True}, "depends on the batch"),
+        ((quantised, scaled), {}, "x has FP8 block scales, but w has tensor scales"),
         ((quantised, matrix), {}, "w has no FP8 scales"),
-        ((x.to(torch.float8_e4m3fn), fp8), {}, "FP8 tokens need their scales"),
+        ((x.to(torch.float8_e4m3fn), scaled), {}, "FP8 tokens need their scales"),
     ]:
         with pytest.raises(InvalidProblem, match=message):
             client.linear(*arguments, **options)
@@ -113,4 +116,4 @@ def test_fp8_tokens_on_a_card_without_fp8_units(stand_in):
     quantised = gemmtune.quantise_activations(random(4, 256), "block")
     stand_in.device = CATALOGUE["a100"]
     with pytest.raises(gemmtune.InfeasibleSpec, match="has no FP8 units"):
-        frozen_client().linear(quantised, Fp8Weight.quantise(weights(128, 256)))
+        frozen_client().linear(quantised, fp8(weights(128, 256)))

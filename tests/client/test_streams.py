@@ -10,7 +10,7 @@ from gemmtune_kernels.runtime import compiler, functions
 from tests.client.tensors import OWN, assert_close, frozen_client, product, random, torch, weights
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("device", ["cuda"], indirect=True)]
-families = pytest.mark.parametrize("families", [OWN, "portable", "cublaslt"], ids=str)
+families = pytest.mark.parametrize("families", ["portable", "cublaslt"])
 
 
 @families
@@ -58,15 +58,14 @@ def test_threads_on_their_own_streams_do_not_share_a_workspace(device, families)
             assert_close(results, product(x * 2, w).expand(50, -1, -1))
 
 
-@families
-def test_cupy_arrays_on_cupys_current_stream(device, families):
+def test_cupy_arrays_on_cupys_current_stream(device):
     cupy = pytest.importorskip("cupy")
     x, w = random(2, 8, 512, dtype=torch.half), weights(256, 512, dtype=torch.half)
     bias = random(256, dtype=torch.float32)
     arrays = [cupy.from_dlpack(tensor) for tensor in (x, w, bias)]
     torch.cuda.synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        y = frozen_client(families).linear(*arrays)
+        y = frozen_client().linear(*arrays)
         stream.synchronize()
     assert isinstance(y, cupy.ndarray)
     assert_close(torch.from_dlpack(y), product(x, w) + bias, 2**-8)

@@ -3,16 +3,19 @@ import copy
 import pytest
 
 import gemmtune
-from tests.client.tensors import assert_close, frozen_client, product, random, torch, weights
+from tests.client.tensors import (
+    assert_close,
+    frozen_client,
+    int4,
+    interleaved,
+    product,
+    random,
+    torch,
+    weights,
+)
 
 pytest.importorskip("gemmtune.torch")
 nn = torch.nn
-
-
-@pytest.fixture
-def client(device):
-    torch.compiler.reset()
-    return frozen_client()
 
 
 def mlp():
@@ -20,14 +23,10 @@ def mlp():
     return nn.Sequential(*layers).to(torch.bfloat16)
 
 
-def compiled(function, device):
-    """On a CPU, Inductor would add only the wait for a C++ compiler."""
-    backend = "inductor" if device == "cuda" else "aot_eager"
-    return torch.compile(function, fullgraph=True, backend=backend)
-
-
 @pytest.mark.parametrize(("quantise", "error"), [(None, 0.01), ("w4a16", 0.15), ("fp8", 0.1)])
-def test_a_swapped_model_agrees_with_the_original(client, device, quantise, error):
+def test_a_swapped_model_agrees_with_the_original(stand_in, quantise, error):
+    torch.compiler.reset()
+    client = frozen_client()
     model, x = mlp(), random(2, 8, 256)
     original = copy.deepcopy(model).double()
     report = gemmtune.torch.swap_linear(model, client, quantise=quantise)
@@ -35,19 +34,22 @@ def test_a_swapped_model_agrees_with_the_original(client, device, quantise, erro
     with torch.no_grad():
         expected = original(x.double())
         assert (model(x) - expected).norm() < error * expected.norm()
-        assert_close(compiled(model, device)(x), model(x).double())
+        traced = torch.compile(model, fullgraph=True, backend="aot_eager")
+        assert torch.equal(traced(x), model(x))
     assert sum(client.stats().calls.values()) == 6
 
 
-def test_the_op_takes_any_number_of_tokens_and_quantised_weights(client, device):
-    gate_up = gemmtune.interleave_gate_up(weights(128, 256), weights(128, 256))
-    down = gemmtune.Int4Weight.quantise(weights(256, 128))
+def test_the_op_takes_any_number_of_tokens_and_quantised_weights(device):
+    client = frozen_client()
+    gate_up = interleaved(weights(128, 256), weights(128, 256))
+    down = int4(weights(256, 128))
 
     def feed_forward(x):
         inner = gemmtune.torch.linear(client, x, gate_up, epilogue="gated_silu")
         return gemmtune.torch.linear(client, inner, down)
 
-    traced = compiled(feed_forward, device)
+    backend = "inductor" if device == "cuda" else "aot_eager"  # On a CPU it would wait for g++.
+    traced = torch.compile(feed_forward, fullgraph=True, backend=backend)
     for m in (3, 5, 7):
         x = random(m, 256)
         assert_close(traced(x), product(client.linear(x, gate_up, epilogue="gated_silu"), down))
