@@ -85,8 +85,8 @@ class HopperKernel(Kernel):
             token_scales = self.mma_n // 4 if self.transposed else 0
             return strips * fragment + (1 + self.double_buffered) * (fragment + token_scales)
         if self.weight_bits == 4:
-            blob = 12 + 2 * _BLOB_K // packed_group_size(problem)
-            blobs = strips * self.tile_k // _BLOB_K
+            blob = 8 + 2 * _BLOB_K // packed_group_size(problem)
+            blobs = self.tile_k // _BLOB_K if self.scales_sums else strips
             return (strips + self.scales_sums) * fragment + 32 + blobs * blob
         return strips * fragment
 

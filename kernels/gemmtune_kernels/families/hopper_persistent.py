@@ -26,6 +26,8 @@ _SPLITS = (1, 2, 4)
 _MIN_STEPS_PER_PART = 4
 _MIN_STAGES = 3
 _REGISTERS_PER_SM = 65536
+_SPARE_REGISTERS = {16: 30, 8: 24, 4: 36}
+_SPARE_REGISTERS_TO_LOAD_CHANNELS = 48
 _STAGING_BYTES_PER_WARP = (8192, 4096, 2048)
 
 _ALONE, _SHARE_WEIGHTS, _SHARE_TOKENS = (1, 1), (2, 1), (1, 2)
@@ -98,7 +100,9 @@ class HopperPersistent(HopperKernel):
             yield "weights from a pointer table cannot be multicast"
         loads_in_epilogue = problem.bias or problem.channel_scale or problem.reads_c
         loads_in_epilogue |= problem.scaling in (Scaling.CHANNEL, Scaling.TENSOR)
-        spare = 48 if loads_in_epilogue and not self.transposed else 30
+        spare = _SPARE_REGISTERS[self.weight_bits]
+        if loads_in_epilogue and not self.transposed:
+            spare = _SPARE_REGISTERS_TO_LOAD_CHANNELS
         if self.mainloop_registers(problem) + spare > self._registers(problem)[1]:
             yield "its sums leave too few registers for this problem"
 
@@ -170,7 +174,7 @@ class HopperPersistent(HopperKernel):
         return self.math_threads // 32
 
     def _registers(self, problem: Problem) -> tuple[int, int]:
-        """For a thread that loads and one that multiplies. They can only trade what they start with."""
+        """For a thread that loads and one that multiplies, out of those the block starts with."""
         loader = 72 if copies_rows(problem) else 56 if self.weight_bits == 8 else 40
         threads = self.math_threads + WARPGROUP_THREADS
         left = _REGISTERS_PER_SM // threads // 8 * 8 * threads - loader * WARPGROUP_THREADS

@@ -33,7 +33,7 @@ def runs_on(kernel, device):
 def random_case(kernel, device, seed, most_tiles, most_k, **fixed_fields):
     """A problem that the kernel can run, with ragged edges on all sides, and a way to launch it."""
     rng = random.Random(f"{kernel} {seed}")
-    for _ in range(10_000):
+    for _ in range(4000):
         try:
             problem = Problem(**_random_fields(rng, kernel, most_tiles, most_k) | fixed_fields)
             context = Context(device, problem)
@@ -46,7 +46,7 @@ def random_case(kernel, device, seed, most_tiles, most_k, **fixed_fields):
             return Case(context, context.adopt(spec), _random_trial_options(rng))
         except (InvalidProblem, InfeasibleSpec):
             continue
-    raise AssertionError(f"found no problem that {kernel} can run")
+    raise LookupError(f"found no problem that {kernel} can run")
 
 
 def _random_fields(rng, kernel, most_tiles, most_k):

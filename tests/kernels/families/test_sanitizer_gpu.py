@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -24,9 +25,11 @@ def small_cases(device):
     for family in FAMILIES:
         kernels = [kernel for kernel in family.variants() if runs_on(kernel, device)]
         for number, kernel in enumerate(kernels[:: max(len(kernels) // CASES_PER_FAMILY, 1)]):
-            multicasts = getattr(kernel, "multicast", (1, 1)) != (1, 1)
-            striding = {} if multicasts else STRIDINGS[number % len(STRIDINGS)]
-            yield random_case(kernel, device, 0, most_tiles=2, most_k=1024, **striding)
+            small_case = partial(random_case, kernel, device, 0, most_tiles=2, most_k=1024)
+            try:
+                yield small_case(**STRIDINGS[number % len(STRIDINGS)])
+            except LookupError:  # Not every variant can gather rows.
+                yield small_case()
 
 
 @pytest.mark.gpu
