@@ -58,9 +58,9 @@ def shortlist(estimates_us: Mapping[LaunchSpec, float], reach: Reach) -> list[La
 
 
 def prospects(estimates_us: Mapping[LaunchSpec, float], reach: Reach) -> list[LaunchSpec]:
-    """A spec of each kernel that the first heat needs, and then of those that later ones may."""
-    specs = [*shortlist(estimates_us, reach), *_in_sight(estimates_us, reach)]
-    return [same_kernel[0] for same_kernel in _grouped(specs, _kernel)]
+    """What is worth compiling ahead: the first heat, and each kernel that may join a later one."""
+    kernel_bests = (specs[0] for specs in _grouped(_in_sight(estimates_us, reach), _kernel))
+    return list(dict.fromkeys([*shortlist(estimates_us, reach), *kernel_bests]))
 
 
 def neighbours(

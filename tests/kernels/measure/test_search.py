@@ -178,9 +178,9 @@ def test_no_budget_at_all_still_gives_a_verified_winner(gpu):
 
 def test_anticipating_compiles_all_of_the_first_heat(gpu):
     anticipate(gpu, [TuneRequest(problem=PROBLEM), TuneRequest(problem=PROBLEM.with_m(0))])
-    anticipated = {spec.params for spec in gpu.compiled}
+    anticipated = set(gpu.compiled)
     search(gpu)
-    assert anticipated >= {spec.params for spec in gpu.races[0] if spec not in gpu.library}
+    assert anticipated >= set(gpu.races[0]) - set(gpu.library)
 
 
 @pytest.mark.parametrize("m", [1, 3, 16, 17, 100, 2001, 4096])
