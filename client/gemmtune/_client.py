@@ -153,17 +153,18 @@ class Client(Session):
         """Fetch the table, then compile and load each problem's best kernel on the current GPU.
 
         Args:
-            problems: By default, all that this client has launched so far.
+            problems: By default, all that this client has met so far.
             tune: First tune those without a fresh result, and wait up to `timeout_s` for that.
         """
         router = self._dispatcher.router
         if problems is None:
-            places = [(route.problem, route.ordinal) for route in router.routes()]
+            met = [(route.problem, route.ordinal) for route in router.routes()]
+            places = [(problem, ordinal) for problem, ordinal in met if router.can_run(problem)]
         else:
             wanted = [problem for problem in checked_problems(problems) if not problem.empty]
             places = [(problem, devices.current_ordinal()) for problem in wanted]
         if tune and places:
-            self.tune({problem for problem, _ in places}).wait(timeout_s)
+            self.tune(dict.fromkeys(problem for problem, _ in places)).wait(timeout_s)
         self.sync()
         router.warm([router.route(*place) for place in places])
 

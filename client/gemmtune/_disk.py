@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import time
 import uuid
 from pathlib import Path
 
@@ -15,6 +16,8 @@ _log = logging.getLogger("gemmtune")
 
 _MAGIC = b"gemmtune table 1\n"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_SAVE_INTERVAL_S = 60.0
+"""Encoding a table competes with the serving threads for the interpreter."""
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -38,6 +41,7 @@ class TableCache:
         self._path = folder / "tables" / name
         self._table = table
         self._saved = table.revision
+        self._rest_until = 0.0
         self._writable = True
 
     def load(self) -> None:
@@ -53,11 +57,12 @@ class TableCache:
         except (OSError, ValueError, DecodeError) as error:
             _log.warning("ignoring the cached table %s: %s", self._path, error)
 
-    def save(self) -> None:
+    def save(self, *, urgently: bool) -> None:
         """Write the table if it has changed."""
         revision = self._table.revision
-        if revision == self._saved:
+        if revision == self._saved or (time.monotonic() < self._rest_until and not urgently):
             return
+        self._rest_until = time.monotonic() + _SAVE_INTERVAL_S
         # Messages that are laid end to end parse as their union.
         body = b"".join(part.SerializeToString() for part in self._table.dump())
         try:

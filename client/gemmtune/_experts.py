@@ -73,6 +73,7 @@ def feed_forward(
 
 
 def _stack_shape(name: str, w: Any) -> tuple[int, ...]:
+    shape: tuple[int, ...]
     if isinstance(w, QuantisedWeight):
         shape = (w.groups, w.n, w.k) if w.groups else (w.n, w.k)
     else:

@@ -97,10 +97,6 @@ class Local(ForkAware):
         snapshot = Snapshot.read(path)
         held = snapshot.devices()
         meant = [device for device in held if _means(self.device, device)]
-        if len(meant) > 1:
-            meant = [
-                device for device in meant if self.device and device == parse_device(self.device)
-            ]
         if len(meant) != 1:
             names = ", ".join(sorted(map(str, held))) or "no results"
             wanted = f"this client is for {self.device}" if self.device else "name one as `device`"
@@ -120,6 +116,11 @@ class Local(ForkAware):
         if self._service:
             self._service.close()
 
+    def abandon(self) -> None:
+        """The garbage collector may call this on a thread that closing would have to wait for."""
+        if self._watcher and not self._watcher.closed:
+            threading.Thread(target=self._watcher.close, daemon=False).start()
+
     def _open(self) -> Table:
         if self._table is None:
             with self._opening:
@@ -130,12 +131,13 @@ class Local(ForkAware):
         table = Table(parse_device(self.device) if self.device else None, self._constraints)
         table.listeners.append(self._forget)
         if self._service:
+            name = self.device if _is_vague(self.device) else table.index.device.name
             cache = None
             if self._cache_dir:
-                cache = TableCache(table, self._cache_dir, self._service.address, self.device)
+                cache = TableCache(table, self._cache_dir, self._service.address, name)
                 cache.load()
             usage = self.usage if self._report_usage else None
-            self._watcher = Watcher(self._service, self.device, table, cache, usage)
+            self._watcher = Watcher(self._service, name, table, cache, usage)
         return table
 
     def _forget(self, keys: set[str] | None) -> None:
@@ -153,11 +155,15 @@ def _current_gpu() -> str:
         return ""
 
 
+def _is_vague(name: str) -> bool:
+    """Whether it leaves the choice of a class to the service."""
+    return not name or parse_arch(name) is not None
+
+
 def _means(name: str, device: DeviceClass) -> bool:
-    """As a service reads a name: `h100` may also mean its replay, and `sm_90` any such class."""
-    if not name or parse_arch(name) == device.arch:
-        return True
-    return parse_device(name).name in (device.name, device.name.removeprefix("replay-"))
+    return (
+        parse_arch(name) in (None, device.arch) if _is_vague(name) else parse_device(name) == device
+    )
 
 
 def _matches(wanted: Revision, held: Revision | None) -> bool:

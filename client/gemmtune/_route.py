@@ -92,7 +92,7 @@ class Route:
         news = self._news
         if self._table.frozen and patience is Patience.LOAD:
             patience = Patience.COMPILE
-        for answer in self._answers():
+        for answer in self._answers(then=self._last_resorts()):
             if not self._is_available(answer.spec, patience):
                 if not self._table.frozen and self._take_stand_in(patience):
                     break
@@ -111,7 +111,8 @@ class Route:
             self._news_heeded = news  # The end of the compilation will be news.
 
     def start_compiling(self) -> None:
-        self._is_available(next(self._answers()).spec, Patience.LOAD)
+        if best := next(self._answers(), None):
+            self._is_available(best.spec, Patience.LOAD)
 
     def beats_capture(self) -> bool:
         """Whether the present kernel is worth more than the one that a graph last recorded."""
@@ -124,18 +125,19 @@ class Route:
             return True
         return captured_us >= _WORTHWHILE_GAIN * answer.time_us
 
-    def _answers(self) -> Iterator[Answer]:
-        """The table's, then further estimates in case its own cannot be used."""
+    def _answers(self, then: Iterable[Answer] = ()) -> Iterator[Answer]:
+        """The table's and then some others, but for those that have been rejected."""
         device = self._context.device
         if self._table.index.device != device:
             raise UnknownDevice(
                 f"this client serves {self._table.index.device}, but GPU {self.ordinal} is "
                 f"{device}: make a client with device='{device}'"
             )
-        answers = itertools.chain(self._table.answers(self.problem), self._last_resorts())
+        answers = itertools.chain(self._table.answers(self.problem), then)
         return (answer for answer in answers if answer.spec not in self._rejected)
 
     def _last_resorts(self) -> Iterator[Answer]:
+        """In case even the estimate cannot be used."""
         ranked = self._context.candidates(self._table.constraints.limits)[:_ESTIMATES_TO_TRY]
         yield from self._guesses([*(estimate.spec for estimate in ranked), cublaslt.DEFAULT_SPEC])
 
@@ -145,7 +147,7 @@ class Route:
                 adopted = self._context.adopt(spec)
             except InfeasibleSpec:
                 continue
-            if self._table.constraints.limits.allows(adopted) and adopted not in self._rejected:
+            if self._table.constraints.limits.allows(adopted):
                 yield Answer(
                     spec=adopted, source=Source.ESTIMATED, device=self._context.device.name
                 )
@@ -181,7 +183,7 @@ class Route:
         guesses = self._guesses([cublaslt.DEFAULT_SPEC, *sorted(self._siblings)])
         return any(
             self._is_at_hand(answer.spec, patience) and self._take(answer)
-            for answer in itertools.chain(self._answers(), guesses)
+            for answer in self._answers(then=guesses)
         )
 
     def _take(self, answer: Answer) -> bool:

@@ -1,12 +1,13 @@
 """A client's state, and its methods that need no GPU: tuning, lookups, freezing, snapshots."""
 
 import asyncio
+import atexit
 import itertools
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from gemmtune._answer import Answer, Constraints
 from gemmtune._dispatch import Dispatcher
@@ -76,7 +77,7 @@ class Session:
         self._dispatcher = Dispatcher(self._local)
         self._number = next(_numbers)
         sessions[self._number] = self
-        self._finalizer = weakref.finalize(self, self._local.close)
+        weakref.finalize(self, self._local.abandon).atexit = False
 
     @classmethod
     def from_snapshot(
@@ -218,7 +219,7 @@ class Session:
 
     def close(self) -> None:
         """Send the last counts and disconnect. The table, kernels and graphs go on working."""
-        self._finalizer()
+        self._local.close()
 
     def __enter__(self) -> Self:
         return self
@@ -227,8 +228,14 @@ class Session:
         self.close()
 
 
-def checked_problems(problems: Iterable[Problem]) -> list[Problem]:
-    listed = [problems] if isinstance(problems, Problem | str) else list(problems)
+@atexit.register
+def _close_all() -> None:
+    for session in list(sessions.values()):
+        session.close()
+
+
+def checked_problems(problems: Iterable[Problem] | Problem) -> list[Problem]:
+    listed: list[Any] = [problems] if isinstance(problems, Problem | str) else list(problems)
     for problem in listed:
         if not isinstance(problem, Problem):
             raise InvalidProblem(f"expected a gemmtune.Problem, not {str(problem)[:40]!r}")

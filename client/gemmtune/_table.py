@@ -66,7 +66,8 @@ class Table:
             index.apply(update)
         self._index, self.revision = index, decode_revision(parts[-1].revision)
 
-        keys = {entry.key for update in updates for entry in (*update.bests, *update.pins)}
+        keys = {best.key for update in updates for best in update.bests}
+        keys |= {pin.key for update in updates for pin in update.pins}
         everything = reset or environment != index.environment
         if everything or keys:
             for listener in self.listeners:

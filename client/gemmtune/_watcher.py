@@ -54,6 +54,10 @@ class Watcher(ForkAware):
         self._stream: Stream | None = None
         super().__init__()
 
+    @property
+    def closed(self) -> bool:
+        return self._closing.is_set()
+
     def start(self) -> None:
         if not self._control.acquire(blocking=False):
             return  # Its holder may be waiting for the network, and will start the threads.
@@ -84,7 +88,7 @@ class Watcher(ForkAware):
     def close(self) -> None:
         self._closing.set()
         with self._paused():
-            if self._reporter and self._reporter is not threading.current_thread():
+            if self._reporter:
                 self._reporter.join()
 
     @contextlib.contextmanager
@@ -94,7 +98,7 @@ class Watcher(ForkAware):
             self._pausing.set()
             if stream := self._stream:
                 stream.cancel()
-            if self._follower and self._follower is not threading.current_thread():
+            if self._follower:
                 self._follower.join()
             self._follower = None
             try:
@@ -104,7 +108,7 @@ class Watcher(ForkAware):
 
     def _resume(self) -> None:
         self.started = True
-        if self._closing.is_set():
+        if self.closed:
             return
         if self._follower is None and not self._table.frozen:
             self._pausing.clear()
@@ -115,8 +119,10 @@ class Watcher(ForkAware):
             self._reporter.start()
 
     def _request(self) -> pb.WatchKernelsRequest:
-        revision = self._table.revision
-        after = encode_revision(revision) if revision else None
+        """A name such as `sm_90` may have come to mean another class than the cached table's."""
+        revision, after = self._table.revision, None
+        if revision and self._device == self._table.index.device.name:
+            after = encode_revision(revision)
         return pb.WatchKernelsRequest(device=self._device, after=after)
 
     def _fetch(self, request: pb.WatchKernelsRequest, timeout_s: float) -> None:
@@ -146,6 +152,7 @@ class Watcher(ForkAware):
 
     def _apply(self, parts: list[pb.WatchKernelsResponse]) -> None:
         self._table.apply(parts)
+        self._device = parts[0].device
         if not self._in_touch:
             _log.info("the table from %s is current again", self._service.address)
         self._in_touch = True
@@ -160,7 +167,7 @@ class Watcher(ForkAware):
         while not closing:
             closing = self._closing.wait(REPORT_INTERVAL_S)
             if self._cache:
-                self._cache.save()
+                self._cache.save(urgently=closing)
             if self._usage and self._table.knows_device:
                 with contextlib.suppress(ServiceError):
                     self._usage.report(self._send_usage)
@@ -170,7 +177,7 @@ class Watcher(ForkAware):
         self._service.call("ReportUsage", request, timeout_s=_REPORT_TIMEOUT_S)
 
     def _after_fork_in_child(self) -> None:
-        closed = self._closing.is_set()
+        closed = self.closed
         self.started = False
         self._control = threading.RLock()
         self._closing, self._pausing = threading.Event(), threading.Event()

@@ -78,7 +78,7 @@ class TunedLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         invariant, pdl = self.batch_invariant, self.pdl
         if torch.compiler.is_compiling():
-            arrays = list(self.buffers()) if self._header else [self.weight]
+            arrays: list[Tensor] = list(self.buffers()) if self._header else [self.weight]
             n, bias = self.out_features, self.bias
             return _traceable(self.client, x, arrays, self._header, n, bias, None, invariant, pdl)
         # Eagerly, the op would cost more host time than the whole launch.

@@ -33,17 +33,18 @@ def test_the_manuals_example_and_simultaneous_misses_make_one_task(
     address, client, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("GEMMTUNE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     section = MANUAL.read_text().partition("## The whole loop")[2]
     example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
     for m in (0, 9, 13):  # The example's bucket, or nothing.
         client.lookup(Problem(m, 4096, 4096))
 
     program = example.replace("localhost:50051", address)
-    output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=300)
+    output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=90)
     assert [line.split()[0] for line in output.splitlines()] == ["estimated", "measured"]
 
     client.close()
-    with gemmtune.Client(address, device="", timeout_s=60) as asker:
+    with gemmtune.Client(address, timeout_s=60) as asker:
         request = pb.ListJobsRequest(labels={"origin": "demand"})
         assert [job.progress.total for job in asker.service.call("ListJobs", request).jobs] == [1]
 

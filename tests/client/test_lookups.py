@@ -209,6 +209,28 @@ def test_parent_and_child_both_keep_watching_after_a_fork(server):
         assert program.wait(120) == 0
 
 
+def test_a_dropped_client_ends_its_threads_but_not_its_job(server):
+    before = set(threading.enumerate())
+    client = gemmtune.Client(server.address, device="h100", cache_dir=False, timeout_s=60)
+    client.lookup(PROBLEM)
+    ours = [t for t in set(threading.enumerate()) - before if t.name.startswith("gemmtune-")]
+    job = client.tune([PROBLEM])
+    del client
+    eventually(lambda: ours and not any(thread.is_alive() for thread in ours))
+    job.cancel()
+    assert job.wait().state == pb.JOB_STATE_CANCELLED
+
+
+def test_a_cached_table_gives_way_when_an_architecture_comes_to_mean_another_class(server, connect):
+    with connect(device="sm_90") as earlier:
+        earlier.sync()
+    record(server.database, device=H200)
+    eventually(lambda: connect(device="h200").best(PROBLEM).source is Source.MEASURED)
+    client = connect(device="sm_90")
+    client.sync()
+    assert client.lookup(PROBLEM).device == H200.name
+
+
 def test_closing_a_client_ends_its_threads(connect):
     before = set(threading.enumerate())
     with connect() as client:
