@@ -3,10 +3,15 @@
 import fcntl
 import json
 import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
+
+_SHARED_FOLDER = Path("/tmp/gemmtune-locks")  # Not $TMPDIR, which differs from user to user.
+
+
+def lock_folder() -> Path:
+    return Path(os.environ.get("GEMMTUNE_LOCK_DIR") or _SHARED_FOLDER)
 
 
 class Holder(NamedTuple):
@@ -22,14 +27,12 @@ class GpuLock:
     def __init__(self, name: str, database: str) -> None:
         self.name = name
         self._database = database
-        folder = Path(
-            os.environ.get("GEMMTUNE_LOCK_DIR") or Path(tempfile.gettempdir(), "gemmtune")
-        )
+        folder = lock_folder()
         folder.mkdir(parents=True, exist_ok=True)
         self._file = os.open(folder / f"{name}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         with suppress(PermissionError):  # Users share GPUs, so the first opens these to the rest.
             os.fchmod(self._file, 0o666)
-            if "GEMMTUNE_LOCK_DIR" not in os.environ and not folder.is_symlink():
+            if folder == _SHARED_FOLDER and not folder.is_symlink():
                 folder.chmod(0o777)
 
     def acquire(self) -> bool:

@@ -25,7 +25,7 @@ class Heartbeat:
         self._worker = worker
         self._queue = queue
         self._lost_after_s = settings.lost_after_s
-        self._last_beat = self._connected_since = time.monotonic()
+        self._last_beat = self._steady_since = time.monotonic()
         self._failing = False
 
     def beat(self, **news: Any) -> None:
@@ -33,29 +33,35 @@ class Heartbeat:
         try:
             with self._database.write() as connection:
                 roster.beat(connection, self._worker, self._lost_after_s, **news)
-            if time.monotonic() - self._last_beat > self._lost_after_s / 2:
-                self._connected_since = time.monotonic()
-            self._last_beat = time.monotonic()
-            self._reap()
         except OUTAGES as error:
             if not self._failing:
                 _log.warning("waiting for the database: %s", describe(error))
             self._failing = True
-        else:
-            self._failing = False
+            return
+        if self._missed_beats:
+            self._steady_since = time.monotonic()
+        self._last_beat, self._failing = time.monotonic(), False
 
-    def _reap(self) -> None:
-        # After an outage everyone looks dead. Give them time to show otherwise.
-        silence_counts = time.monotonic() - self._connected_since > self._lost_after_s
+    def reap(self) -> None:
+        """It may wait long for the lock on tasks, so it must not share a thread with `beat`."""
         holders = self._queue.holders()
         with self._database.read() as connection:
             expected = claims.workflows_of(connection, self._worker)
         ended = self._queue.ended(expected)
         with exclusive(self._database) as connection:
+            survives = roster.is_alive(now(connection)) if self._trusts_silence else roster.PRESENT
             claims.release_ended(connection, ended)
-            survives = roster.is_alive(now(connection)) if silence_counts else roster.PRESENT
             claims.release_orphans(connection, survives)
             roster.lead_if_newest(connection, self._worker, survives)
             gone = holders.difference(connection.scalars(sa.select(workers.c.id).where(survives)))
         if gone:
             self._queue.recover(gone)
+
+    @property
+    def _missed_beats(self) -> bool:
+        return time.monotonic() - self._last_beat > self._lost_after_s / 2
+
+    @property
+    def _trusts_silence(self) -> bool:
+        """After an outage everyone looks dead, and must have time to show otherwise."""
+        return not self._missed_beats and time.monotonic() - self._steady_since > self._lost_after_s

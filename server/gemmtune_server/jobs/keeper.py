@@ -13,7 +13,7 @@ from threading import Event, Thread
 from gemmtune_kernels.errors import GemmtuneError
 from gemmtune_server.jobs.child import GpuChild
 from gemmtune_server.jobs.errors import GpuHeld, WorkerFailed
-from gemmtune_server.jobs.gpu_lock import GpuLock
+from gemmtune_server.jobs.gpu_lock import GpuLock, lock_folder
 from gemmtune_server.jobs.gpus import GpuSlot
 from gemmtune_server.jobs.process import Subprocess
 from gemmtune_server.jobs.settings import WorkerSettings
@@ -29,8 +29,11 @@ _log = logging.getLogger(__name__)
 class Keeper(Thread):
     """`settled` is set once the GPU has a registered worker, or `failure` says why not."""
 
-    def __init__(self, database: Database, gpu: GpuSlot, settings: WorkerSettings) -> None:
+    def __init__(
+        self, database: Database, gpu: GpuSlot, settings: WorkerSettings, *, alone: bool
+    ) -> None:
         super().__init__(daemon=True)
+        self._alone = alone
         self._database = database
         self._gpu = gpu
         self._settings = settings
@@ -52,7 +55,8 @@ class Keeper(Thread):
                     self._stopping.wait(self._keep_worker(lock))
         except (GemmtuneError, OSError) as error:
             self.failure = error if isinstance(error, GemmtuneError) else WorkerFailed(str(error))
-            _log.warning("no worker for %s: %s", self._gpu.name, error)
+            if self._has_served or not self._alone:  # Otherwise the supervisor raises it.
+                _log.warning("no worker for %s: %s", self._gpu.name, error)
         finally:
             self.settled.set()
 
@@ -73,9 +77,9 @@ class Keeper(Thread):
 
     def _lock_seat(self) -> GpuLock:
         """The first free number among this database's stand-ins, which a restart gets again."""
-        database = hashlib.sha256(str(self._database).encode()).hexdigest()[:8]
+        scope = hashlib.sha256(f"{self._database} {lock_folder()}".encode()).hexdigest()[:8]
         for seat in itertools.count():
-            lock = GpuLock(f"{self._gpu.name}-{database}-{seat}", str(self._database))
+            lock = GpuLock(f"{self._gpu.name}-{scope}-{seat}", str(self._database))
             if lock.acquire():
                 break
             lock.close()

@@ -19,7 +19,7 @@ from gemmtune_server.jobs.request import MAX_PRIORITY
 from gemmtune_server.jobs.roster import Identity
 from gemmtune_server.jobs.tables import tasks
 from gemmtune_server.jobs.transactions import exclusive
-from gemmtune_server.store.database import Database
+from gemmtune_server.store.database import Database, postgres_timeouts
 
 _APPLICATION = "gemmtune"
 _APPLICATION_VERSION = "1"  # Pinned: a worker dequeues no other version's workflows.
@@ -36,6 +36,7 @@ class TaskQueue:
 
         # DBOS unpickles any row that says it is a pickle, whichever serializer it is given.
         DBOSDefaultSerializer.deserialize = _refuse_pickle  # type: ignore[method-assign]
+        timeouts = {} if database.is_sqlite else postgres_timeouts(database.engine.url)
         serializer = DBOSPortableJSONSerializer()
         DBOS(
             config={
@@ -44,6 +45,7 @@ class TaskQueue:
                 "executor_id": worker.id,
                 "system_database_url": database.url,
                 "sys_db_pool_size": 4,
+                "db_engine_kwargs": {"connect_args": timeouts},
                 "sys_db_idle_transaction_timeout_sec": 15,
                 "serializer": serializer,
                 "use_listen_notify": False,

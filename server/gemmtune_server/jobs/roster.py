@@ -66,11 +66,13 @@ def forget(connection: sa.Connection, worker: Identity) -> None:
 
 def beat(connection: sa.Connection, worker: Identity, lost_after_s: float, **news: Any) -> None:
     moment = now(connection)
-    connection.execute(
+    updated = connection.execute(
         sa.update(workers)
         .where(workers.c.id == worker.id)
         .values(heartbeat_at=moment, expires_at=moment + lost_after_s, **news)
     )
+    if not updated.rowcount:  # Pruned, or lost with a restored backup. A restart registers again.
+        raise LookupError(f"worker {worker.id} is no longer registered")
 
 
 def lead_if_newest(

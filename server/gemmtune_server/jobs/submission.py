@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -20,6 +20,7 @@ _Shape = tuple[str, int]
 """A problem's key and its m."""
 _TERMS = ("device_class", "environment", "effort", "budget_s", "families")
 _KEYS_PER_QUERY = 1000
+_ROWS_PER_BATCH = 5000
 _IS_UNFINISHED = tasks.c.finished_at.is_(None)
 
 
@@ -48,12 +49,11 @@ def submit(connection: sa.Connection, request: JobRequest) -> int:
         for device in dict.fromkeys(request.devices)
         for task_id in _tasks_on(connection, device, request)
     )
-    links = [
+    links = (
         {"job_id": job_id, "position": position, "task_id": task_id}
         for position, task_id in enumerate(task_ids)
-    ]
-    if links:
-        connection.execute(sa.insert(job_tasks), links)
+    )
+    _execute_in_batches(connection, sa.insert(job_tasks), links)
     _settle_priorities(connection, job_id, tasks.c.priority < request.priority)
     return job_id
 
@@ -88,7 +88,8 @@ def retry(connection: sa.Connection, job_id: int) -> None:
     relink = sa.update(job_tasks).where(of_job, job_tasks.c.position == sa.bindparam("place"))
     for terms, places in positions.items():
         ids = _share_or_add(connection, dict(zip(_TERMS, terms, strict=True)), places, {}, 0)
-        connection.execute(relink, [{"place": places[s], "task_id": ids[s]} for s in places])
+        links = ({"place": place, "task_id": ids[shape]} for shape, place in places.items())
+        _execute_in_batches(connection, relink, links)
     connection.execute(sa.update(job_tasks).where(of_job).values(cancelled_at=None))
     _settle_priorities(connection, job_id)
 
@@ -161,13 +162,12 @@ def _share_or_add(
 
     queued = {"state": TaskState.QUEUED, "reason": "", "result_id": None, "finished_at": None}
     settled = queued | {"state": TaskState.SKIPPED, "finished_at": now(connection)}
-    rows = [
+    rows = (
         {"id": ids[key, m], "problem_key": key, "m": m, "priority": priority, **terms}
         | ({**settled, **skipped[key, m]} if (key, m) in skipped else queued)
         for key, m in new
-    ]
-    if rows:
-        connection.execute(sa.insert(tasks), rows)
+    )
+    _execute_in_batches(connection, sa.insert(tasks), rows)
     return ids
 
 
@@ -186,6 +186,14 @@ def _settle_priorities(
             workflow_id=sa.case((running, tasks.c.workflow_id)),
         )
     )
+
+
+def _execute_in_batches(
+    connection: sa.Connection, statement: sa.Executable, rows: Iterator[dict[str, Any]]
+) -> None:
+    """PostgreSQL would end a transaction that took too long to prepare one huge batch."""
+    while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
+        connection.execute(statement, batch)
 
 
 def _unfinished_in(job_id: int) -> sa.ColumnElement[bool]:

@@ -22,13 +22,13 @@ class Supervisor:
     def __init__(
         self, database_url: str, gpus: Sequence[GpuSlot], settings: WorkerSettings | None = None
     ) -> None:
-        self._database = Database(database_url)
-        self._gpus = gpus
+        database = Database(database_url)
         self._settings = settings or WorkerSettings()
-        self._keepers: list[Keeper] = []
+        self._keepers = [
+            Keeper(database, gpu, self._settings, alone=len(gpus) == 1) for gpu in gpus
+        ]
 
     def __enter__(self) -> Self:
-        self._keepers = [Keeper(self._database, gpu, self._settings) for gpu in self._gpus]
         for keeper in self._keepers:
             keeper.start()
         return self

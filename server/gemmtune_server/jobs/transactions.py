@@ -17,17 +17,10 @@ def exclusive(database: Database) -> Iterator[sa.Connection]:
 
     So a job cannot join a task while another cancels it, and no two can deadlock.
     """
-    try:
-        with database.write() as connection:
-            if not database.is_sqlite:
-                # A process that is cut off while it holds the lock must not stop the fleet.
-                limit = sa.func.set_config("idle_in_transaction_session_timeout", "15s", True)
-                connection.execute(sa.select(limit, sa.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
-            yield connection
-    except sa.exc.InternalError as error:
-        if error.connection_invalidated:  # That limit was reached: an outage like any other.
-            raise sa.exc.OperationalError(None, None, error) from None
-        raise
+    with database.write() as connection:
+        if not database.is_sqlite:
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
+        yield connection
 
 
 def now(connection: sa.Connection) -> float:

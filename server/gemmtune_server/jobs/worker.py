@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 
 class Worker:
-    """DBOS's thread runs the tasks. One of ours feeds it, and another keeps the heartbeat."""
+    """DBOS's thread runs the tasks. Ours feed it, keep the heartbeat, and free orphaned tasks."""
 
     def __init__(
         self, database: Database, gpu: str, child: GpuChild, settings: WorkerSettings
@@ -58,15 +58,15 @@ class Worker:
         supervisor.send(None)
         self._queue.launch()
         _log.info("worker %s serves %s", self._identity.id, self._identity.device)
-        feeder = Thread(target=self._feed, daemon=True)
-        heart = Thread(target=self._keep_beating, daemon=True)
-        feeder.start()
-        heart.start()
+        chores = (self._keep_beating, self._keep_reaping, self._keep_feeding)
+        heart, *_ = threads = [Thread(target=chore, daemon=True) for chore in chores]
+        for thread in threads:
+            thread.start()
 
         while self._leave_by is None or (self._busy and time.monotonic() < self._leave_by):
             if supervisor.poll(_SLOWEST_POLL_S):
                 self._drain(supervisor.recv())
-            if not (feeder.is_alive() and heart.is_alive()):
+            if not all(thread.is_alive() for thread in threads):
                 raise RuntimeError("a thread of the worker has died")
 
         # Give back the task in hand and say goodbye, unless the database is away.
@@ -97,7 +97,7 @@ class Worker:
             Event().wait()  # Keep DBOS's one slot until the process ends, so that it takes no more.
         self._progressed.set()
 
-    def _feed(self) -> None:
+    def _keep_feeding(self) -> None:
         """Keep the queue stocked and awake, and notice when the task in hand is taken away."""
         pause_s = _FASTEST_POLL_S
         while True:
@@ -122,6 +122,12 @@ class Worker:
             if state in (WorkerState.STOPPED, WorkerState.UNHEALTHY):
                 return
             self._state_changed.wait(self._settings.heartbeat_s)
+
+    def _keep_reaping(self) -> None:
+        while True:
+            with suppress(*OUTAGES):
+                self._heartbeat.reap()
+            time.sleep(self._settings.heartbeat_s)
 
     def _drain(self, limit_s: float) -> None:
         self._leave_by = time.monotonic() + limit_s

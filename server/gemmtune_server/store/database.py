@@ -99,6 +99,11 @@ def upsert(connection: sa.Connection, table: sa.Table) -> sqlite.Insert | postgr
     return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
+def postgres_timeouts(url: sa.URL) -> dict[str, str]:
+    """Connection settings that turn a cut network into an error, but for those in the URL."""
+    return {name: value for name, value in _POSTGRES_TIMEOUTS.items() if name not in url.query}
+
+
 def describe(error: Exception) -> str:
     """The driver's own words, in one line and without the statement."""
     return str(getattr(error, "orig", error)).strip().partition("\n")[0]
@@ -120,14 +125,19 @@ def _parse_url(text: str) -> sa.URL:
 
 
 def _postgres_engine(url: sa.URL) -> sa.Engine:
-    timeouts = {name: value for name, value in _POSTGRES_TIMEOUTS.items() if name not in url.query}
-    engine = sa.create_engine(url, pool_pre_ping=True, connect_args=timeouts)
+    engine = sa.create_engine(url, pool_pre_ping=True, connect_args=postgres_timeouts(url))
 
     @sa.event.listens_for(engine, "begin")
     def begin(connection: sa.Connection) -> None:
         # A writer that is cut off while it holds a lock must not stop the others.
         if connection.get_execution_options().get("writes"):
             connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '15s'")
+
+    @sa.event.listens_for(engine, "handle_error")
+    def handle_error(context: sa.engine.ExceptionContext) -> None:
+        # The driver calls that time-out an internal error, but it is an outage like any other.
+        if context.is_disconnect and isinstance(context.sqlalchemy_exception, sa.exc.InternalError):
+            raise sa.exc.OperationalError(None, None, context.original_exception)
 
     return engine
 
