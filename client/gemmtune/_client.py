@@ -6,7 +6,6 @@ from typing import Any
 from gemmtune import _experts
 from gemmtune._answer import Answer
 from gemmtune._arguments import Array
-from gemmtune._route import Patience
 from gemmtune._session import Session, checked_problems
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime import devices
@@ -173,9 +172,7 @@ class Client(Session):
 
         It differs from `lookup` while that kernel compiles, or if this process cannot use it.
         """
-        route = self._dispatcher.router.route(problem, devices.current_ordinal())
-        route.choose(Patience.LOAD)
-        return route.answer
+        return self._dispatcher.router.route(problem, devices.current_ordinal()).answer()
 
     def recapture_would_pay(self) -> bool:
         """Whether a better kernel is ready for any problem that was captured in a CUDA graph."""

@@ -63,13 +63,16 @@ class Route:
         self._usage = usage
         self._siblings = siblings
         self._context = Context(devices.gpu_info(ordinal).device_class, problem)
+        self._compiled: set[LaunchSpec] = set()
         self._rejected: dict[LaunchSpec, str] = {}
         self._rejections_counted = 0
         self._news = 1
         self._news_heeded = 0
 
-    @property
     def answer(self) -> Answer:
+        """What a launch outside capture would take now."""
+        if self._news_heeded != self._news:
+            self.choose(Patience.LOAD)
         return self._choice.answer
 
     def launch(self, operands: Operands, stream: int, pdl: bool) -> None:
@@ -116,7 +119,7 @@ class Route:
 
     def beats_capture(self) -> bool:
         """Whether the present kernel is worth more than the one that a graph last recorded."""
-        answer, captured = self.answer, self.captured
+        answer, captured = self.answer(), self.captured
         if captured is None or captured == answer.spec or answer.source is Source.ESTIMATED:
             return False
         raced_us = {cublaslt.DEFAULT_SPEC: answer.baseline_us, **dict(answer.runners_up)}
@@ -156,7 +159,7 @@ class Route:
         """If it is not, its compilation starts where that is allowed."""
         if patience is not Patience.LOAD:
             return patience is Patience.COMPILE or self._is_at_hand(spec, patience)
-        if self._is_at_hand(spec, patience):
+        if spec in self._compiled or self._is_at_hand(spec, patience):
             return True
         try:
             source = self._context.plan(spec).source
@@ -165,16 +168,17 @@ class Route:
             return True  # Taking it will fail at once, and reject it.
         if compilation.done():
             return True
-        compilation.add_done_callback(lambda done: self._compiled(spec, done.exception()))
+        compilation.add_done_callback(lambda done: self._hear_of(spec, done.exception()))
         return False
 
     def _is_at_hand(self, spec: LaunchSpec, patience: Patience) -> bool:
         precompiled = spec.family == cublaslt.FAMILY and patience is not Patience.NONE
         return precompiled or launcher.is_ready(spec, self.problem, self.ordinal)
 
-    def _compiled(self, spec: LaunchSpec, error: BaseException | None) -> None:
+    def _hear_of(self, spec: LaunchSpec, error: BaseException | None) -> None:
         if error:
             self._reject(spec, error)
+        self._compiled.add(spec)  # A cache that cannot be written would never say so.
         self.reconsider()
 
     def _take_stand_in(self, patience: Patience) -> bool:

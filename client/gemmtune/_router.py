@@ -61,10 +61,9 @@ class Router:
             self.load(_companions(route.problem), route.ordinal)
 
     def recapture_would_pay(self) -> bool:
-        captured = [route for route in self.routes() if route.captured]
-        for route in captured:
-            route.choose(Patience.LOAD)
-        return any(route.beats_capture() for route in captured)
+        # Every route is asked, since asking is what starts its compilation.
+        verdicts = [route.beats_capture() for route in self.routes() if route.captured]
+        return any(verdicts)
 
     def load(self, sources: tuple[KernelSource, ...], ordinal: int, stream: int = 0) -> None:
         """Have the kernels that run beside a GEMM loaded, which graph capture does not allow."""

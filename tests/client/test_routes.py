@@ -1,10 +1,13 @@
 """Which kernel is launched, and when that changes: on the stand-in, beside a real service."""
 
+from concurrent.futures import Future
+
 import pytest
 
 import gemmtune
 from gemmtune import Source, _router
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.runtime import compiler
 from tests.client.tensors import torch
 from tests.server.samples import PROBLEM, eventually, portable_specs, record
 
@@ -40,6 +43,17 @@ def test_a_new_winner_is_compiled_aside_and_then_switched_in(server, connect, st
     assert launch(client) == WINNER
     assert client.launched(PROBLEM).source is Source.MEASURED
     assert not stand_in.waited_for
+
+
+def test_a_winner_is_switched_in_even_if_its_cubin_cannot_be_cached(
+    server, connect, stand_in, launch, monkeypatch
+):
+    client = connect()
+    publish(server, client, WINNER)
+    assert launch(client) == DEFAULT_SPEC
+    stand_in.finish_compiling()
+    monkeypatch.setattr(compiler, "compile_later", lambda source, arch: Future())
+    assert launch(client) == WINNER
 
 
 def test_the_first_call_waits_only_where_nothing_can_stand_in(stand_in, launch):
