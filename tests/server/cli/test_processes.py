@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -64,6 +65,12 @@ def test_serve_and_worker_make_a_fleet_behind_mutual_tls_and_tokens(
             process.send_signal(signal.SIGTERM)
             assert process.wait(60) == 0
             assert "Traceback" not in process.stderr.read()
+
+
+def test_the_manuals_example_runs_as_written(gemmtune):
+    page = (Path(__file__).parents[3] / "docs/commands.md").read_text()
+    tune, best, explain = map(gemmtune, re.findall(r"^gemmtune (.*)", page, re.MULTILINE))
+    assert "1 tuned" in tune.err and "measured" in best.out and "finalist" in explain.out
 
 
 def test_an_interrupt_cancels_an_embedded_job(gemmtune):

@@ -114,6 +114,30 @@ def test_latent_attention_keeps_its_low_rank_projections_whole(layers):
     assert layers(LATENT | {"q_lora_rank": None})["self_attn.q_proj"] == "3x384x512 bf16"
 
 
+def test_sparse_and_linear_attention(layers):
+    found = layers(LATENT | {"index_n_heads": 4, "index_head_dim": 24}, tensor_parallel=2)
+    assert found["self_attn.indexer.wq_b"] == "3x96x192 bf16"
+    hybrid = {
+        "model_type": "qwen3_next",
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 32,
+        "head_dim": 64,
+    }
+    found = layers(DENSE | hybrid)
+    assert found["linear_attn.in_proj_qkvz"] == "3x320x512 bf16"
+    assert found["self_attn.qkv_proj"] == "3x1280x512 bf16"  # Each query comes with a gate.
+
+
+def test_what_a_config_cannot_tell_is_skipped_by_name(read):
+    config = {"model_type": "novel", "hidden_act": "gelu", "layer_types": ["conv", "attention"]}
+    workload = read(json.dumps(DENSE | config), m=(1,))
+    assert [problem.n for problem in workload.problems] == [768, 512, 1000]
+    assert [line.partition(":")[0] for line in workload.skipped] == ["w, conv layers", "w, mlp"]
+
+
 def test_gpt2_names_and_multi_query(layers):
     config = {"model_type": "gpt2", "n_embd": 128, "n_head": 4, "n_layer": 1, "n_inner": None}
     assert layers(config)["mlp.up_proj"] == "3x512x128 bf16 bias=1 activation=gelu"

@@ -1,6 +1,7 @@
 """The projections of one layer's attention."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from gemmtune_server.workloads.model.config import Config, whole_number
@@ -71,7 +72,7 @@ def _kv_heads(config: Config, block: dict[str, Any], heads: int) -> int:
     return config.size("num_key_value_heads", heads if config.known else None)
 
 
-def _latent(config: Config, hidden: int, tp: int) -> Iterator[Projection | Unmodelled]:
+def _latent(config: Config, hidden: int, tp: int) -> Iterator[Projection]:
     """MLA. Every GPU computes the whole of the low-rank projections."""
     heads = shard("num_attention_heads", config.size("num_attention_heads"), tp)
     kv_rank, v_dim = config.size("kv_lora_rank"), config.size("v_head_dim")
@@ -89,7 +90,15 @@ def _latent(config: Config, hidden: int, tp: int) -> Iterator[Projection | Unmod
     yield linear("self_attn.kv_b_proj", heads * (nope_dim + v_dim), kv_rank)
     yield linear("self_attn.o_proj", hidden, heads * v_dim, bias=bias)
     if config.count("index_n_heads"):
-        yield Unmodelled("self_attn.indexer", "the projections of sparse attention are not known")
+        yield from _indexer(config, hidden)
+
+
+def _indexer(config: Config, hidden: int) -> Iterator[Projection]:
+    """Chooses the tokens of DeepSeek's sparse attention. It is not sharded."""
+    heads, head_dim = config.size("index_n_heads"), config.size("index_head_dim")
+    yield linear("self_attn.indexer.wq_b", heads * head_dim, config.size("q_lora_rank"))
+    yield linear("self_attn.indexer.wk", head_dim, hidden)
+    yield replace(linear("self_attn.indexer.weights_proj", heads, hidden), quantisable=False)
 
 
 def _gated_delta_net(config: Config, hidden: int, tp: int) -> Iterator[Projection]:
