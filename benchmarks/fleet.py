@@ -49,7 +49,10 @@ class Fleet:
     def start_api(self) -> subprocess.Popen[bytes]:
         options = ["--no-workers", "--no-tune-misses", "--db", self.url, "--listen", self._address]
         command = [sys.executable, "-m", "gemmtune_server.cli", "serve", *options]
-        api = self._stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE))
+        api = subprocess.Popen(
+            command, stderr=subprocess.PIPE, env=os.environ | {"GEMMTUNE_HTTP": "off"}
+        )
+        self._stack.enter_context(api)
         self._stack.callback(api.kill)
         assert api.stderr
         api.stderr.readline()  # It says when it is serving.
