@@ -1,7 +1,8 @@
 """Follow a job to its end, and report on its tasks."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 
 import typer
@@ -22,19 +23,15 @@ _COUNTS = ("tuned", "skipped", "failed", "cancelled", "running", "queued")
 
 
 def follow(session: Session, job: pb.Job) -> pb.Job:
-    """Draws a progress bar until the job ends, and returns it as it ended."""
-    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    label, eta = TextColumn(f"job {job.id}"), TextColumn("{task.description}")
+    """Shows a job's progress until it ends, and returns it as it ended."""
     announced: set[str] = set()
     try:
-        with Progress(label, *columns, eta, console=output.console(stderr=True)) as bar:
-            row = bar.add_task("", total=job.progress.total)
+        with _meter(job) as show:
             for status in _statuses(session, job):
                 for device in set(status.waiting_for) - announced:
                     output.warn(f"No worker serves {device}. The job waits for one.")
                     announced.add(device)
-                left = f"{timedelta(seconds=round(status.eta_s))} left" if status.eta_s else ""
-                bar.update(row, completed=done(status), description=left)
+                show(status)
     except KeyboardInterrupt:
         if session.check_workers:  # They are leaving, and the job would hold up the next one.
             session.client.job(job.id).cancel()
@@ -43,6 +40,32 @@ def follow(session: Session, job: pb.Job) -> pb.Job:
             output.warn(f"Job {job.id} goes on: `gemmtune jobs watch {job.id}` follows it again.")
         raise
     return status
+
+
+@contextmanager
+def _meter(job: pb.Job) -> Iterator[Callable[[pb.Job], None]]:
+    """A bar on a terminal. In a log, where a bar cannot move, a line for each per cent."""
+    console, total = output.console(stderr=True), job.progress.total
+    if console.is_interactive:
+        label, eta = TextColumn(f"Job {job.id}"), TextColumn("{task.description}")
+        columns = (label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), eta)
+        with Progress(*columns, console=console) as bar:
+            row = bar.add_task("", total=total)
+            yield lambda status: bar.update(row, completed=done(status), description=_eta(status))
+        return
+
+    logged: set[int] = set()
+
+    def log(status: pb.Job) -> None:
+        if (percent := 100 * done(status) // max(total, 1)) not in logged:
+            logged.add(percent)
+            output.warn(f"Job {job.id}: {done(status):,}/{total:,} {_eta(status)}".rstrip())
+
+    yield log
+
+
+def _eta(job: pb.Job) -> str:
+    return f"{timedelta(seconds=round(job.eta_s))} left" if job.eta_s else ""
 
 
 def _statuses(session: Session, job: pb.Job) -> Iterator[pb.Job]:

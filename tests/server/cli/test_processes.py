@@ -32,6 +32,7 @@ def test_without_a_gpu_the_demo_replays_and_a_second_run_tunes_nothing():
     first, second = without_a_gpu("demo"), without_a_gpu("demo")
     assert first.returncode == 0, first.stderr
     assert first.stdout.count("bf16") == 12 and "12 tuned" in first.stderr
+    assert len(re.findall(r"Job 1: \d+/12", first.stderr)) > 1
     assert "replay" in first.stdout and "no output was checked" in first.stdout
     assert "nothing is tuned" in second.stderr and second.stdout == first.stdout
 
