@@ -10,6 +10,7 @@ quantised beforehand for both contenders. Host time is that of a C++ loop, besid
 import argparse
 import statistics
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cupy
@@ -30,7 +31,8 @@ LAYERS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 TOKENS = (1, 13, 256, 2001)
 DTYPES = ("bf16", "w4a16", "fp8")
 OWN_FAMILIES = tuple(kernel.family for kernel in FAMILIES)
-HOST_ROUNDS = 9
+GPU_ROUNDS = 15
+HOST_ROUNDS = 5
 HOST_LAUNCHES = 50
 """Few enough that the driver's queue never fills."""
 
@@ -47,9 +49,9 @@ def random_bf16(rows, columns):
 class Contest:
     """Both ways of launching the problems of one type, each with the spec that the client has."""
 
-    def __init__(self, client, dtype, shim, folder, tune=False):
+    def __init__(self, client, dtype, shim, folder):
         self.client, self.dtype, self.problems = client, dtype, problems_of(dtype)
-        client.warmup(self.problems, tune=tune)
+        client.warmup(self.problems)
         choices = [Choice(p, [(client.launched(p).spec, None)]) for p in self.problems]
         write_bundle(folder, gpu_info().device_class, choices)
         self.native = NativeBundle(shim, folder)
@@ -101,7 +103,7 @@ class Case:
         return int((results[0] != results[1]).sum())
 
     def gpu_times_us(self):
-        measurements = gemmtune.Measurer(gemmtune.IterationCount(25)).measure(
+        measurements = gemmtune.Measurer(gemmtune.IterationCount(GPU_ROUNDS)).measure(
             [self.from_cpp, self.from_python],
             lambda launch, copy, stream: launch(copy, stream),
             copies=len(self.weights),
@@ -160,9 +162,12 @@ def main():
         tempfile.TemporaryDirectory() as scratch,
         gemmtune.Client(server, families=OWN_FAMILIES, report_usage=False) as client,
     ):
-        shim, bare = build_shim(Path(scratch), "-O2"), bare_functions()
+        with ThreadPoolExecutor() as aside:  # g++ works while the kernels compile.
+            building = aside.submit(build_shim, Path(scratch), "-O2")
+            client.warmup([p for dtype in DTYPES for p in problems_of(dtype)], tune=bool(server))
+            shim, bare = building.result(), bare_functions()
         for dtype in DTYPES:
-            contest = Contest(client, dtype, shim, Path(scratch, dtype), tune=bool(server))
+            contest = Contest(client, dtype, shim, Path(scratch, dtype))
             for case in contest.cases(rotate=True):
                 differing = case.differing_outputs()
                 times_us = (*case.gpu_times_us(), *case.host_times_us(bare))

@@ -17,6 +17,8 @@ FIXED_OPTIONS = ("--std=c++17", "--ptxas-options=-v")
 _MOST_CHILDREN = 16
 """A container often sees far more cores than it may use."""
 
+_refusals: dict[str, str] = {}
+
 
 def compile_kernel(source: KernelSource, arch: int) -> Cubin:
     """Compile in this thread, unless the cubin is cached or a child is already at work on it."""
@@ -62,9 +64,15 @@ def _key(program: nvrtc.Program) -> str:
 
 
 def _build(key: str, program: nvrtc.Program, run: Callable[[nvrtc.Program], Cubin]) -> Cubin:
+    if key in _refusals:
+        raise nvrtc.Refusal(_refusals[key])
     cubin = cache.read(key)
     if cubin is None:
-        cubin = run(program)
+        try:
+            cubin = run(program)
+        except nvrtc.Refusal as refusal:
+            _refusals[key] = str(refusal)
+            raise
         cache.write(key, cubin)
     return cubin
 

@@ -18,6 +18,10 @@ from gemmtune_kernels.errors import CompileError
 from gemmtune_kernels.runtime.cubin import Cubin
 
 
+class Refusal(CompileError):
+    """The fault is the program's, so trying again would change nothing."""
+
+
 class Program(NamedTuple):
     files: Sequence[tuple[str, str]]
     """Names and texts: the main file, then its headers."""
@@ -60,7 +64,7 @@ def compile_here(program: Program) -> Cubin:
         raw_log = _fetch(handle, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         log = raw_log.replace(b"\0", b"").decode(errors="replace").strip()
         if status:
-            raise CompileError(f"NVRTC {version()} refused {program.files[0][0]}: {log}")
+            raise Refusal(f"NVRTC {version()} refused {program.files[0][0]}: {log}")
         return Cubin(_fetch(handle, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:
         nvrtc.nvrtcDestroyProgram(handle)
@@ -85,19 +89,21 @@ def compile_in_child(program: Program) -> Cubin:
     if child.returncode:
         reason = child.stderr.decode(errors="replace").strip()
         raise CompileError(reason or f"the compiler ended with status {child.returncode}")
-    cubin: Cubin = pickle.loads(child.stdout)
-    return cubin
+    outcome: Cubin | str = pickle.loads(child.stdout)
+    if isinstance(outcome, str):
+        raise Refusal(outcome)
+    return outcome
 
 
 def _serve_parent(library: Path) -> None:
     """Compile with the parent's copy of NVRTC, which need not be the first on the path."""
     for path in (*library.parent.glob("libnvrtc-builtins.so.*"), library):
         ctypes.CDLL(str(path))
+    program = Program(*pickle.load(sys.stdin.buffer))
     try:
-        cubin = compile_here(Program(*pickle.load(sys.stdin.buffer)))
-    except CompileError as error:
-        sys.exit(str(error))
-    pickle.dump(cubin, sys.stdout.buffer)
+        pickle.dump(compile_here(program), sys.stdout.buffer)
+    except Refusal as refusal:
+        pickle.dump(str(refusal), sys.stdout.buffer)
 
 
 if __name__ == "__main__":

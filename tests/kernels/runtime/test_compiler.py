@@ -111,10 +111,12 @@ def test_a_long_queue_does_not_hold_up_the_exit(cubins):
 
 
 @pytest.mark.parametrize("build", [compile_kernel, lambda *given: compile_later(*given).result()])
-def test_a_refusal_carries_the_log(tmp_path, build):
+def test_a_refusal_carries_the_log_and_is_remembered(tmp_path, monkeypatch, build):
     (tmp_path / "broken.cu").write_text("__global__ void k() { undeclared(); }")
-    with pytest.raises(CompileError, match=r'broken\.cu.*"undeclared" is undefined'):
-        build(KernelSource(str(tmp_path / "broken.cu"), "k"), 90)
+    for attempt in (build, compile_kernel):
+        with pytest.raises(CompileError, match=r'broken\.cu.*"undeclared" is undefined'):
+            attempt(KernelSource(str(tmp_path / "broken.cu"), "k"), 90)
+        monkeypatch.setattr(nvrtc, "compile_here", None)
 
 
 def test_the_check_of_variants_finds_spills_and_c75_warnings():
