@@ -8,7 +8,8 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,13 +18,18 @@ import torch
 from torch.nn import functional
 
 import gemmtune
+from gemmtune._index import Revision
+from gemmtune._snapshot import Snapshot
+from gemmtune._wire import encode_spec
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.dtypes import Element
 from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.layout import Scaling
 from gemmtune_kernels.runtime.devices import gpu_info
-from gemmtune_server.api.server import Settings, running
-from gemmtune_server.jobs.gpus import local_gpus
+from gemmtune_kernels.weights.int4_layout import packed_bytes
 
 M, N, K = 16, 4096, 4096
-ROUNDS, BURST = 30, 200
+ROUNDS, BURST = 21, 200
 
 Call = Callable[[], object]
 
@@ -34,7 +40,9 @@ def contenders(own: gemmtune.Client, library: gemmtune.Client) -> dict[str, tupl
         torch.randn(shape, dtype=torch.bfloat16, device="cuda")
         for shape in ((M, K), (N, K), (N,), (M, N))
     )
-    int4, fp8 = gemmtune.Int4Weight.quantise(w), gemmtune.Fp8Weight.quantise(w)
+    zeros = partial(torch.zeros, dtype=torch.uint8, device="cuda")  # The host never reads them.
+    int4 = gemmtune.Int4Weight(zeros(packed_bytes(N, K, 128)), N, K, 128, Element.BF16)
+    fp8 = gemmtune.Fp8Weight(zeros(N, K), zeros(N // 128, K // 128).float(), Scaling.BLOCK)
     plain, biased = "F.linear", "F.linear, bias"
     return {
         plain: (partial(functional.linear, x, w), plain),
@@ -63,37 +71,37 @@ def host_times_us(calls: dict[str, Call]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-@torch.no_grad()
-def report(own: gemmtune.Client, library: gemmtune.Client) -> None:
-    cases = contenders(own, library)
-    calls = {name: call for name, (call, _) in cases.items()}
-    for call in calls.values():
-        call()
-    torch.cuda.synchronize()
-    own.warmup(tune=True)
-    library.warmup()
+def pinned_client(limits: gemmtune.Limits, problems: Sequence[gemmtune.Problem]) -> gemmtune.Client:
+    """Pins make hits without the wait for tuning, and the host's work is the same."""
+    device = gpu_info().device_class
+    pins = []
+    for problem in problems:
+        spec = encode_spec(gemmtune.Context(device, problem).estimate(limits))
+        pins.append(pb.Pin(device=device.name, key=problem.key, m=problem.m, spec=spec))
+    with tempfile.TemporaryDirectory() as folder:
+        Snapshot(Revision("benchmark", 1), [], pins).write(path := Path(folder, "pins.json"))
+        client = gemmtune.Client.from_snapshot(path)
+    client.warmup(problems)
+    return client
 
-    before = own.stats().calls
-    times_us = host_times_us(calls)
-    print(f"{gpu_info().name}, PyTorch {torch.__version__}: {M}x{N}x{K} bf16\n")
+
+@torch.no_grad()
+def main() -> None:
+    plain, *others = (gemmtune.Problem(M, N, K, dtype) for dtype in ("bf16", "w4a16", "fp8"))
+    own = pinned_client(
+        gemmtune.Limits(families=tuple(family.family for family in FAMILIES)),
+        [plain, replace(plain, bias=True), *others],
+    )
+    library = pinned_client(gemmtune.Limits(families=("cublaslt",)), [plain])
+    cases = contenders(own, library)
+    times_us = host_times_us({name: call for name, (call, _) in cases.items()})
+
+    print(f"{gpu_info().name}, PyTorch {torch.__version__}: {plain}\n")
     print("| call | host µs | over F.linear |\n|---|---:|---:|")
     for name, (_, baseline) in cases.items():
         print(f"| {name} | {times_us[name]:.1f} | {times_us[name] / times_us[baseline]:.2f} |")
-    timed = {source for source, count in own.stats().calls.items() if count > before.get(source, 0)}
-    if timed != {gemmtune.Source.MEASURED}:
-        raise SystemExit(f"not every call was a hit: {', '.join(timed)}")
-
-
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = Settings(Path(folder, "gemmtune.db"), listen="127.0.0.1:0", tune_misses=False)
-        with running(settings, local_gpus()[:1]) as server:
-            connect = partial(gemmtune.Client, server.address, cache_dir=False)
-            with (
-                connect(families=[family.family for family in FAMILIES]) as own,
-                connect(families=["cublaslt"]) as library,
-            ):
-                report(own, library)
+    if not all(source.is_hit for client in (own, library) for source in client.stats().calls):
+        raise SystemExit("not every call was a hit")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A decode step of a `transformers` Llama with 8B's sizes, before and after `swap_linear`.
 
-    python -m benchmarks.model [--db DATABASE]
+    python -m benchmarks.model [--db DATABASE] [--effort quick]
 
 The weights are random. Each step is one CUDA graph over a static cache, and the graphs take turns
 in a new order each round. W4A16 leaves the output head in bf16, as checkpoints do.
@@ -10,8 +10,9 @@ import argparse
 import copy
 import random
 import statistics
+import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ SIZES = {
 }
 BATCHES = (1, 16)
 CONTEXT, CACHE_LENGTH = 96, 128
-ROUNDS, REPLAYS = 7, 4
+ROUNDS, REPLAYS = 5, 4
 MAX_BF16_ERROR = 0.1
 """Relative, in norm. Another order of summation moves a deep random model this much at most."""
 BASELINE = "unpatched"
@@ -61,6 +62,15 @@ class Decoder:
     def step(self, model: Any) -> torch.Tensor:
         logits: torch.Tensor = model(**self._inputs, past_key_values=self._cache).logits
         return logits
+
+
+def problems() -> Iterator[gemmtune.Problem]:
+    hidden, inner = SIZES["hidden_size"], SIZES["intermediate_size"]
+    keys = hidden * SIZES["num_key_value_heads"] // SIZES["num_attention_heads"]
+    for m in BATCHES:
+        yield gemmtune.Problem(m, SIZES["vocab_size"], hidden)
+        for n, k in ((hidden, hidden), (keys, hidden), (inner, hidden), (hidden, inner)):
+            yield from (gemmtune.Problem(m, n, k, dtype) for dtype in ("bf16", "w4a16"))
 
 
 def variants(model: Any, client: gemmtune.Client) -> Iterator[tuple[str, Any]]:
@@ -111,45 +121,53 @@ def race(models: dict[str, Any], decoder: Decoder) -> Iterator[tuple[str, float,
 
 
 @torch.no_grad()
-def report(client: gemmtune.Client) -> None:
+def report(client: gemmtune.Client, effort: str) -> None:
+    job = client.tune(problems(), effort=effort)
+    # Imports and CuPy's compilations fill the wait. Real work on the GPU would disturb the races.
+    config, llama = transformers.LlamaConfig(**SIZES), transformers.LlamaForCausalLM
+    gemmtune.Int4Weight.quantise(torch.ones(256, 256, dtype=torch.bfloat16, device="cuda"))
+    job.wait()
+    client.warmup(problems())
+
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(**SIZES)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = llama._from_config(config, dtype=torch.bfloat16).eval()
         decoders = {batch: Decoder(model, batch) for batch in BATCHES}
     models = dict(variants(model, client))
     for decoder in decoders.values():
         for variant in models.values():
             decoder.step(variant)
-    torch.cuda.synchronize()
-    client.warmup(tune=True)
 
-    print(f"{gpu_info().name}, transformers {transformers.__version__}, context {CONTEXT}\n")
+    print(f"{gpu_info().name}, transformers {transformers.__version__}, context {CONTEXT}")
+    print(f"effort {effort}; answers: {', '.join(client.stats().calls)}\n")
     print("| batch | model | ms | speed-up | logits' error |\n|---:|---|---:|---:|---:|")
     agree = True
     for batch, decoder in decoders.items():
         rows = list(race(models, decoder))
         for name, time_ms, error in rows:
             print(
-                f"| {batch} | {name} | {time_ms:.2f} | {rows[0][1] / time_ms:.3f} | {error:.3f} |"
+                f"| {batch} | {name} | {time_ms:.2f} | {rows[0][1] / time_ms:.3f} | {error:.3f} |",
+                flush=True,
             )
             agree &= error < MAX_BF16_ERROR or not name.startswith("bf16")
     if not agree:
         raise SystemExit("the bf16 logits disagree with the unpatched model's")
 
 
-def main() -> None:
+def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--db", help="keeps the tuning for the next run")
-    database = parser.parse_args().db
+    parser.add_argument("--effort", default="quick")
+    options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as folder:
-        settings = Settings(database or Path(folder, "db"), listen="127.0.0.1:0", tune_misses=False)
+        database = options.db or Path(folder, "gemmtune.db")
+        settings = Settings(database, listen="127.0.0.1:0", tune_misses=False)
         with (
             running(settings, local_gpus()[:1]) as server,
             gemmtune.Client(server.address, cache_dir=False) as client,
         ):
-            report(client)
+            report(client, options.effort)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

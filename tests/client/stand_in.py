@@ -62,7 +62,11 @@ class StandInGpu:
 
         torch_framework = type(arrays.TORCH)
         for owner, name, replacement in (
-            (devices, "gpu_info", lambda ordinal: devices.GpuInfo(ordinal, "", "", self.device, 0)),
+            (
+                devices,
+                "gpu_info",
+                lambda ordinal=0: devices.GpuInfo(ordinal, "", "", self.device, 0),
+            ),
             (devices, "current_ordinal", lambda: 0),
             (driver, "is_capturing", lambda stream: self.capturing),
             (launcher, "prepare", self._prepare),
