@@ -37,7 +37,11 @@ def through_activation(error: Array) -> Array:
     return (error + _EPILOGUE_ERROR) * _ACTIVATION_SLOPE
 
 
+def rounding(values: Array, element: Element) -> Array:
+    """Twice what rounding to nearest can lose: one unit in the last place."""
+    return abs(values) * (float(float_info(element).eps) + _EPILOGUE_ERROR)
+
+
 def output_tolerance(expected: Array, error: Array, element: Element) -> Array:
-    """`error`, and the epilogue's own, and one unit in the last place of the stored type."""
-    ulp = float(float_info(element).eps) + _EPILOGUE_ERROR
-    return abs(expected) * ulp + error + _EPILOGUE_ERROR
+    """`error`, the epilogue's own, and that of storing the output."""
+    return rounding(expected, element) + error + _EPILOGUE_ERROR

@@ -20,7 +20,7 @@ from gemmtune_kernels.measure.reference import Bounded, Tile
 from gemmtune_kernels.measure.routing import Routing, group_offsets
 from gemmtune_kernels.measure.scales import token_scales
 from gemmtune_kernels.measure.sizes import KEPT_OUTPUTS, weight_copies
-from gemmtune_kernels.measure.tolerance import output_tolerance
+from gemmtune_kernels.measure.tolerance import output_tolerance, rounding
 from gemmtune_kernels.plan import ceil_div
 from gemmtune_kernels.problem import Problem
 
@@ -174,6 +174,7 @@ class Trial:
             scale = self._channel_values(layer.channel_scale, Element.FP32, tile)
             x, error = x * scale, error * scale
         if layer.bias is not None:
+            error += rounding(x, p.out_dtype)  # cuBLAS may add the bias to a stored D.
             x += self._channel_values(layer.bias, p.out_dtype, tile)
         if p.activation is not Activation.NONE:
             activation = reference.gated_silu if p.gated else reference.gelu

@@ -67,6 +67,16 @@ def test_one_slip_in_dequantising_fails(problem, mistake):
     assert not Trial(problem).check(partial(honest.gemm, problem, mistake=mistake)).ok
 
 
+def test_a_bias_may_be_added_in_a_second_pass():
+    problem = Problem(31, 77, 45, "fp16", bias=True)
+
+    def two_passes(operands):
+        honest.gemm(Problem(31, 77, 45, "fp16"), operands)
+        honest.matrix(operands.d, "fp16", (31, 77))[:] += honest.at(operands.bias, "float16", (77,))
+
+    assert Trial(problem).check(two_passes).ok
+
+
 def test_one_wrong_element_is_found_and_named():
     def nudge(operands):
         honest.matrix(operands.d, "bf16", (40, 96))[31, 77] += 0.06
