@@ -28,7 +28,7 @@ from gemmtune_kernels.measure.routing import Routing
 from gemmtune_kernels.measure.sizes import least_bytes
 from gemmtune_kernels.measure.trial import Trial
 from gemmtune_kernels.measure.workspace import GuardedWorkspace
-from gemmtune_kernels.plan import COUNTER_BYTES, KernelSource
+from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime.compiler import compile_later
 from gemmtune_kernels.runtime.cublaslt import heuristic_specs
@@ -43,10 +43,15 @@ from gemmtune_kernels.tuning import Conditions, Fate, Timing
 _SEED = 0
 _ALPHA = 0.75
 """The key does not say what α is, so a winner must honour any."""
+_LARGE_FIELD = 12
+_ROUGH_SAMPLE_US = 100.0
+"""A large field is only being thinned, which short samples do as well."""
+_SPARE_BYTES = 1 << 30
+"""Allocating is slow, so up to this much scratch memory is kept for a layer's next m."""
 
 
 class CudaGpu:
-    """Between problems it holds only the last layer's weights, for that layer's next m."""
+    """Between problems it keeps the last layer's weights, for that layer's next m."""
 
     def __init__(self, ordinal: int = 0) -> None:
         self._info = info = gpu_info(ordinal)
@@ -91,7 +96,9 @@ class CudaGpu:
                 raise
             finally:
                 track.release()
-                cupy.get_default_memory_pool().free_all_blocks()
+                pool = cupy.get_default_memory_pool()
+                if self._layer is None or pool.free_bytes() > _SPARE_BYTES:
+                    pool.free_all_blocks()
 
     def load(self, problem: Problem, spec: LaunchSpec) -> PreparedKernel:
         return prepare(spec, problem, self.ordinal)
@@ -99,6 +106,7 @@ class CudaGpu:
     def weights_for(self, problem: Problem) -> Layer:
         if self._layer is None or self._layer.key != problem.key:
             self.forget_weights()
+            cupy.get_default_memory_pool().free_all_blocks()
             self._layer = Layer(problem, _SEED, DeviceMemory())
         return self._layer
 
@@ -143,12 +151,14 @@ class _CudaTrack:
     ) -> dict[LaunchSpec, Timing]:
         trials = self._race_trials()
         rotation = [trial.operands(copy) for trial in trials for copy in range(trial.copies)]
-        workspace = self._workspace(max(self._kernels[spec].workspace_bytes for spec in specs))
+        workspace_bytes = max(self._kernels[spec].workspace_bytes for spec in specs)
+        workspace = GuardedWorkspace(DeviceMemory(), workspace_bytes)
 
         def launch(spec: LaunchSpec, copy: int, stream: int) -> None:
             self._kernels[spec].launch(rotation[copy], stream, workspace.address)
 
-        measurer = Measurer(criterion)
+        rough = len(specs) > _LARGE_FIELD
+        measurer = Measurer(criterion, sample_us=_ROUGH_SAMPLE_US) if rough else Measurer(criterion)
         measurements = measurer.measure(specs, launch, self._gpu.stream, copies=len(rotation))
         timed = {s: each for s, each in zip(specs, measurements, strict=True) if not each.failure}
         steady = without_drift(list(timed.values()))
@@ -162,7 +172,7 @@ class _CudaTrack:
 
     def _verify(self, spec: LaunchSpec, kernel: PreparedKernel, trial: Trial) -> float:
         stream = self._gpu.stream
-        workspace = self._workspace(kernel.workspace_bytes)
+        workspace = GuardedWorkspace(DeviceMemory(), kernel.workspace_bytes)
 
         def launch_alone(operands: Operands) -> None:
             self._watch(spec)
@@ -177,9 +187,6 @@ class _CudaTrack:
             self._gpu.forget_weights()
             raise Rejected(Fate.WRONG, reason)
         return verdict.error
-
-    def _workspace(self, size_bytes: int) -> GuardedWorkspace:
-        return GuardedWorkspace(DeviceMemory(), max(size_bytes, COUNTER_BYTES))
 
     def _race_trials(self) -> list[Trial]:
         """A grouped problem is raced on each routing in turn, within every sample."""

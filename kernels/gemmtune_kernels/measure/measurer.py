@@ -17,8 +17,6 @@ Spec = TypeVar("Spec")
 Launcher = Callable[[Spec, int, int], object]
 """Queues one launch of a spec, on the given copy of the weights and the given stream's handle."""
 
-_SHORTEST_SAMPLE_US = 250.0
-"""Starting a graph takes a few µs, which a sample must dwarf."""
 _MOST_LAUNCHES = 128
 """In a graph that is repeated only to make it longer."""
 _SETTLED_US = 1000.0
@@ -34,10 +32,17 @@ class Measurer:
 
     A spec whose launch is refused gets a failed `Measurement`. `GpuFault` and `GpuBusy` are raised,
     since nothing else could be measured after them.
+
+    Args:
+        criterion: A 95% interval within ± 1% by default.
+        sample_us: How long a sample lasts at least. It includes the few µs of starting a graph.
     """
 
-    def __init__(self, criterion: StoppingCriterion | None = None) -> None:
+    def __init__(
+        self, criterion: StoppingCriterion | None = None, *, sample_us: float = 250.0
+    ) -> None:
         self._criterion = criterion or ConfidenceInterval()
+        self._sample_us = sample_us
         self._cuda = load_cupy().cuda
         self._own_stream = None
         self._random = random.Random()
@@ -59,9 +64,9 @@ class Measurer:
             launches = 0
             for number, spec in enumerate(specs):
                 try:
-                    _launch_alone(spec, launcher, stream)
                     if not launches:
-                        launches = _Graph(spec, launcher, stream, copies, copies).long_enough()
+                        rotation = _Graph(spec, launcher, stream, copies, copies)
+                        launches = rotation.launches_to_last(self._sample_us)
                     graphs[number] = _Graph(spec, launcher, stream, copies, launches)
                 except GemmtuneError as error:
                     failures[number] = _failed(error)
@@ -80,7 +85,11 @@ class Measurer:
         """Launch once and wait, to find errors. The one sample includes the host's delay."""
         with self._on(stream) as stream:
             try:
-                return Measurement((_launch_alone(spec, launcher, stream),))
+                with translated_errors(), CudaTimer() as timer:
+                    timer.start(stream)
+                    launcher(spec, 0, stream.ptr)
+                    timer.stop(stream)
+                    return Measurement((timer.elapsed_ms() * 1e3,))
             except GemmtuneError as error:
                 return _failed(error)
 
@@ -95,8 +104,6 @@ class Measurer:
 
     def _race(self, graphs: list["_Graph"]) -> None:
         started = time.perf_counter()
-        for graph in graphs:  # A first replay is slow, and a rested GPU is fast.
-            graph.replay()
         while graphs:
             self._random.shuffle(graphs)
             # The whole round is queued at once. The first lead-in lets the host get ahead.
@@ -120,6 +127,7 @@ class _Graph:
         self._stream, self._launches = stream, launches
         self._timer = CudaTimer()
         with translated_errors():
+            launcher(spec, 0, stream.ptr)  # Lets it load and allocate what a capture would refuse.
             stream.begin_capture()
             try:
                 for launch in range(launches):
@@ -129,6 +137,7 @@ class _Graph:
                     stream.end_capture()
                 raise
             self._graph = stream.end_capture()
+            self.replay()  # A first replay is slow. It runs while the next graph is captured.
 
     def replay(self) -> None:
         self._graph.launch(self._stream)
@@ -144,21 +153,12 @@ class _Graph:
         self.last_us = self._timer.elapsed_ms() * 1e3
         self.samples_us.append(self.last_us / self._launches)
 
-    def long_enough(self) -> int:
-        """How many launches, a multiple of this graph's, make a sample worth taking."""
+    def launches_to_last(self, duration_us: float) -> int:
+        """Always a multiple of this graph's."""
         self.queue_sample(lead_in=True)
         self.collect_sample()
-        repeats = math.ceil(_SHORTEST_SAMPLE_US / max(self.last_us, 1.0))
+        repeats = math.ceil(duration_us / max(self.last_us, 1.0))
         return self._launches * max(min(repeats, _MOST_LAUNCHES // self._launches), 1)
-
-
-def _launch_alone(spec: Spec, launcher: Launcher[Spec], stream: Any) -> float:
-    """Also lets the launcher load and allocate what it could not during capture."""
-    with translated_errors(), CudaTimer() as timer:
-        timer.start(stream)
-        launcher(spec, 0, stream.ptr)
-        timer.stop(stream)
-        return timer.elapsed_ms() * 1e3
 
 
 def _failed(error: GemmtuneError) -> Measurement:

@@ -32,6 +32,7 @@ Timings = dict[LaunchSpec, Timing]
 _HEAT = IterationCount(3)
 _HEAT_MARGIN, _FINAL_MARGIN = 0.08, 0.03
 _FINAL_PRECISION = 0.003
+_HEAVY_US = 100.0
 _ADMISSION_SHARE = 0.4
 """Of a time budget, after which no more candidates are let in. Racing them takes the rest."""
 
@@ -110,7 +111,8 @@ class _Search:
                 self._admit(self._next_shortlist())
             finalists = self._heats()
             if self._right_in_range(finalists):
-                timings = self._race([*finalists, *self._baseline], self._final_criterion())
+                criterion = self._final_criterion(self._field.candidates[finalists[0]].timing)
+                timings = self._race([*finalists, *self._baseline], criterion)
                 if self._contenders(timings):
                     return timings
         raise self._field.no_winner()
@@ -178,12 +180,14 @@ class _Search:
                         self._disqualify(spec, rejection.fate, f"at m = {m}: {rejection}")
         return bool(specs) and all(spec in self._errors for spec in specs)
 
-    def _final_criterion(self) -> StoppingCriterion:
+    def _final_criterion(self, leader: Timing | None) -> StoppingCriterion:
         rounds = self._reach.final_rounds
-        precise = ConfidenceInterval(relative_error=_FINAL_PRECISION, max_samples=rounds)
+        enough: StoppingCriterion = ConfidenceInterval(0.95, _FINAL_PRECISION, rounds)
+        if leader and leader.median_us > _HEAVY_US:
+            enough = TimeBudget(self._reach.heavy_final_s, min_samples=rounds)
         if math.isinf(self._budget_s):
-            return precise
-        return AnyOf(precise, TimeBudget(max(self._budget_s - self._elapsed_s, 0)))
+            return enough
+        return AnyOf(enough, TimeBudget(max(self._budget_s - self._elapsed_s, 0)))
 
     def _disqualify(self, spec: LaunchSpec, fate: Fate, reason: str) -> None:
         self._errors.pop(spec, None)

@@ -27,14 +27,28 @@ class Reach:
     """Of each heat."""
     finalists: int
     final_rounds: int
+    heavy_final_s: float
+    """How long heavy kernels race, so that they are ranked at the power cap and not in a burst."""
 
 
 REACH = {
     Effort.QUICK: Reach(
-        horizon=1.5, entrants=12, newcomers=(8,), survivors=3, finalists=2, final_rounds=7
+        horizon=1.5,
+        entrants=12,
+        newcomers=(8,),
+        survivors=3,
+        finalists=2,
+        final_rounds=7,
+        heavy_final_s=0.0,
     ),
     Effort.DEFAULT: Reach(
-        horizon=2.0, entrants=56, newcomers=(32, 16), survivors=6, finalists=4, final_rounds=15
+        horizon=2.0,
+        entrants=48,
+        newcomers=(24, 12),
+        survivors=6,
+        finalists=4,
+        final_rounds=15,
+        heavy_final_s=0.4,
     ),
     Effort.EXHAUSTIVE: Reach(
         horizon=4.0,
@@ -43,6 +57,7 @@ REACH = {
         survivors=24,
         finalists=8,
         final_rounds=31,
+        heavy_final_s=1.0,
     ),
 }
 _LEADERS = 4

@@ -52,6 +52,7 @@ class ScriptedGpu:
 
     def race(self, specs, criterion):
         assert all((spec, None) in self.checks for spec in specs), "raced before it ran alone"
+        self.criterion = criterion
         factor = 1 + self.slowdown_per_race * len(self.races)
         times_us = {s: self.times_us[s] * factor for s in specs if s not in self.uncapturable}
         spread = (1, 1 - self.noise, 1 + self.noise)

@@ -170,6 +170,16 @@ def test_a_disturbed_race_is_run_again_and_marked_if_that_does_not_help(gpu, dis
     assert result.conditions.disturbance == "".join(disturbances[1:])
 
 
+@pytest.mark.parametrize(
+    ("factor", "budget_s", "stops"), [(1, None, True), (50, None, False), (50, 0, True)]
+)
+def test_a_heavy_final_outlasts_the_burst_unless_the_budget_is_spent(gpu, factor, budget_s, stops):
+    gpu.times_us = {spec: factor * time_us for spec, time_us in gpu.times_us.items()}
+    search(gpu, budget_s=budget_s)
+    assert gpu.criterion.satisfied([1.0] * 15, elapsed_s=0.1) is stops
+    assert gpu.criterion.satisfied([1.0] * 15, elapsed_s=0.5)
+
+
 def test_no_budget_at_all_still_gives_a_verified_winner(gpu):
     result = search(gpu, budget_s=0)
     assert tried(gpu) == [DEFAULT_SPEC, gpu.ranked[0]]
