@@ -19,6 +19,6 @@ WORKDIR /home/gemmtune
 # Made here, so that a volume mounted on it belongs to this user.
 RUN mkdir .cache
 
-EXPOSE 50051
+EXPOSE 50051 8051
 ENTRYPOINT ["gemmtune"]
 CMD ["--help"]

@@ -2,6 +2,8 @@
 #
 #   docker compose --profile gpu up       with a worker for each GPU
 #   docker compose --profile replay up    on a machine that has none
+#
+# Add `--profile monitoring` for Prometheus and Grafana: see docs/monitoring.md.
 
 name: gemmtune
 
@@ -50,6 +52,7 @@ services:
     environment:
       <<: *database
       GEMMTUNE_LISTEN: 0.0.0.0:50051
+      GEMMTUNE_HTTP: 0.0.0.0:8051
       GEMMTUNE_READ_TOKEN: ${GEMMTUNE_READ_TOKEN:?choose a token for lookups}
       GEMMTUNE_WRITE_TOKEN: ${GEMMTUNE_WRITE_TOKEN:?choose a token for jobs and pins}
       # For the health check.
@@ -57,6 +60,7 @@ services:
       GEMMTUNE_TOKEN: ${GEMMTUNE_READ_TOKEN:?choose a token for lookups}
     ports:
       - ${GEMMTUNE_PUBLISH:-127.0.0.1:50051}:50051
+      - ${GEMMTUNE_PUBLISH_HTTP:-127.0.0.1:8051}:8051
     healthcheck:
       test: [CMD, gemmtune, revision]
       interval: 30s
@@ -81,6 +85,36 @@ services:
     profiles: [replay]
     command: [worker, --replay, h100]
 
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    secrets: [read_token]
+    volumes:
+      - ./monitoring/prometheus:/etc/prometheus:ro
+      - metrics:/prometheus
+    ports:
+      - 127.0.0.1:9090:9090
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [monitoring]
+    restart: unless-stopped
+    environment:
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
+      # Its administrator can send the database any query, so one password guards both.
+      GF_SECURITY_ADMIN_PASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+    volumes:
+      - ./monitoring/grafana:/etc/grafana/provisioning:ro
+    ports:
+      - 127.0.0.1:3000:3000
+
+secrets:
+  read_token:
+    environment: GEMMTUNE_READ_TOKEN
+
 volumes:
   database:
   kernels:
+  metrics:

@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import logging
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
 from typing import Any
@@ -26,9 +27,15 @@ SERVICE = pb.DESCRIPTOR.services_by_name["TunerService"]
 _READS = re.compile("Get|BatchGet|List|Watch|Diff|ReportUsage")
 """What the read token may call. Anything else needs the write token."""
 
+Observer = Callable[[str, str, float], None]
+"""Told of each unary call as it ends: its method, its status code, and the seconds it took."""
+
 
 def route(
-    services: Iterable[object], security: Security, catch_up: Callable[[], Awaitable[None]]
+    services: Iterable[object],
+    security: Security,
+    catch_up: Callable[[], Awaitable[None]],
+    observe: Observer | None,
 ) -> grpc.GenericRpcHandler:
     """`catch_up` follows each plain method, so that a later lookup sees all that it saw or did."""
 
@@ -46,11 +53,13 @@ def route(
         (method,) = (getattr(service, name) for service in services if hasattr(service, name))
         if not rpc.server_streaming and not inspect.iscoroutinefunction(method):
             method = in_thread(method)
-        handlers[rpc.name] = _handler(rpc, method, security)
+        handlers[rpc.name] = _handler(rpc, method, security, observe)
     return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
 
-def _handler(rpc: Any, method: Callable[[Any], Any], security: Security) -> grpc.RpcMethodHandler:
+def _handler(
+    rpc: Any, method: Callable[[Any], Any], security: Security, observe: Observer | None
+) -> grpc.RpcMethodHandler:
     request_type = getattr(pb, rpc.input_type.name)
     writes = not _READS.match(rpc.name)
 
@@ -72,10 +81,20 @@ def _handler(rpc: Any, method: Callable[[Any], Any], security: Security) -> grpc
         await context.abort(code, details)
 
     async def unary(payload: bytes, context: grpc.aio.ServicerContext) -> Any:
+        began, code = time.perf_counter(), grpc.StatusCode.CANCELLED
         try:
-            return (await method(admit(payload, context))).SerializeToString()
+            response = await method(admit(payload, context))
+            code = grpc.StatusCode.OK
+            return response.SerializeToString()
         except Exception as error:
+            code, _ = status_of(error)
             await refuse(error, context)
+        finally:
+            if observe:
+                observe(rpc.name, code.name, time.perf_counter() - began)
+            if writes:
+                call = {"method": rpc.name, "code": code.name, "peer": context.peer()}
+                logger.info("%(method)s from %(peer)s: %(code)s", call, extra=call)
 
     async def stream(payload: bytes, context: grpc.aio.ServicerContext) -> None:
         try:

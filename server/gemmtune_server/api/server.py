@@ -22,7 +22,7 @@ from gemmtune_server.api.jobs import JobRpcs
 from gemmtune_server.api.lookups import LookupRpcs
 from gemmtune_server.api.pins import PinRpcs
 from gemmtune_server.api.results import ResultRpcs
-from gemmtune_server.api.routing import SERVICE, route
+from gemmtune_server.api.routing import SERVICE, Observer, route
 from gemmtune_server.api.security import Security
 from gemmtune_server.api.usage import UsageCounter
 from gemmtune_server.jobs.demand import Demand
@@ -51,6 +51,7 @@ class Settings:
     """Port 0 means any that is free."""
     tune_misses: bool = True
     security: Security = field(default_factory=Security)
+    observe_rpc: Observer | None = None
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ async def _serving(
         ResultRpcs(database, cache),
         PinRpcs(database, cache),
     )
-    handlers = [route(services, settings.security, cache.refresh)]
+    handlers = [route(services, settings.security, cache.refresh, settings.observe_rpc)]
     server = grpc.aio.server(handlers=handlers, options=tuple(_OPTIONS.items()))
 
     status = health.aio.HealthServicer()

@@ -1,13 +1,23 @@
 """`gemmtune serve` and `gemmtune worker`."""
 
-from dataclasses import dataclass
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from gemmtune_kernels.errors import NoGpu
+from gemmtune_server import logs
 from gemmtune_server.cli.connection import database_url, worker_gpus
 from gemmtune_server.cli.options import BadOptions, Db, Replay, Workers, option
-from gemmtune_server.cli.output import plural, warn, warn_if_replayed
+from gemmtune_server.cli.output import plural
+from gemmtune_server.logs import LogFormat, LogLevel
+
+if TYPE_CHECKING:
+    from gemmtune_server.jobs.gpus import GpuSlot
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,11 +44,32 @@ class Credentials:
     ] = False
 
 
+@dataclass(frozen=True)
+class Log:
+    log_format: Annotated[LogFormat, option("--log-format", "Of standard error.")] = LogFormat.TEXT
+    log_level: Annotated[LogLevel, option("--log-level", "The least that is logged.")] = (
+        LogLevel.INFO
+    )
+
+    def start(self) -> None:
+        logs.configure(logs.LogSettings(self.log_format, self.log_level))
+
+
 def serve(
     credentials: Credentials,
+    log: Log,
     listen: Annotated[
         str, option("--listen", "Where to serve gRPC.", metavar="HOST:PORT")
     ] = "127.0.0.1:50051",
+    http: Annotated[
+        str | None,
+        option(
+            "--http",
+            "Where to serve the dashboard and metrics, or `off`. "
+            "By default 127.0.0.1:8051, or a free port if that is taken.",
+            metavar="HOST:PORT",
+        ),
+    ] = None,
     db: Db = None,
     replay: Replay = None,
     workers: Workers = True,
@@ -46,7 +77,7 @@ def serve(
         bool, option("--tune-misses/--no-tune-misses", "Tune what clients miss most.")
     ] = True,
 ) -> None:
-    """Run the API, and a worker for each local GPU."""
+    """Run the API, the dashboard, and a worker for each local GPU."""
     try:
         gpus = worker_gpus(replay) if workers else []
     except NoGpu as error:
@@ -55,15 +86,28 @@ def serve(
     from gemmtune_server.api.security import Security
     from gemmtune_server.api.server import Settings, running
 
-    security = Security(**vars(credentials))
-    settings = Settings(database_url(db), listen, tune_misses=tune_misses, security=security)
-    with running(settings, gpus) as server:
-        warn(f"Serving {server.database} on {server.address} with {plural(len(gpus), 'worker')}.")
-        warn_if_replayed(gpu.name for gpu in gpus)
+    log.start()
+    url, security = database_url(db), Security(**vars(credentials))
+    settings = Settings(url, listen, tune_misses=tune_misses, security=security)
+    with ExitStack() as stack:
+        dashboard = None
+        if http != "off":
+            from gemmtune_server.dashboard.process import Dashboard
+
+            dashboard = stack.enter_context(Dashboard(url, http, security))
+            settings = replace(settings, observe_rpc=dashboard.observe_rpc)
+        server = stack.enter_context(running(settings, gpus))
+        pages = dashboard.wait_ready() if dashboard else None
+        places = {"grpc": server.address, "http": pages}
+        logger.info(
+            "serving %s on %s with %s", server.database, server.address, _crew(gpus), extra=places
+        )
+        if pages:
+            logger.info("the dashboard is at %s", pages)
         server.wait()
 
 
-def worker(db: Db = None, replay: Replay = None) -> None:
+def worker(log: Log, db: Db = None, replay: Replay = None) -> None:
     """Run a worker for each visible GPU. SIGTERM lets the running tasks finish."""
     if not db:
         raise BadOptions("a worker needs the fleet's database: give --db or GEMMTUNE_DB")
@@ -72,7 +116,12 @@ def worker(db: Db = None, replay: Replay = None) -> None:
     from gemmtune_server.jobs.supervisor import Supervisor
     from gemmtune_server.store.database import Database
 
+    log.start()
     with Database.open(db) as database, Supervisor(database.url, gpus) as supervisor:
-        warn(f"Starting {plural(len(gpus), 'worker')} for {database}.")
-        warn_if_replayed(gpu.name for gpu in gpus)
+        logger.info("starting %s for %s", _crew(gpus), database)
         supervisor.run()
+
+
+def _crew(gpus: "Sequence[GpuSlot]") -> str:
+    replaying = any(gpu.name.startswith("replay-") for gpu in gpus)
+    return plural(len(gpus), "worker") + (" (a replay of recorded timings)" if replaying else "")

@@ -14,6 +14,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
+from gemmtune_server import logs
+
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import _main; _main()"
 
 
@@ -31,7 +33,7 @@ class Subprocess:
                 start_new_session=True,  # Ctrl-C is for the parent to act on.
             )
         self.connection = Connection(ours.detach())
-        self.connection.send(logging.getLogger("gemmtune_server").getEffectiveLevel())
+        self.connection.send(logs.current())
         self.connection.send((target, arguments))
 
     def kill(self) -> int:
@@ -45,9 +47,8 @@ class Subprocess:
 def _main() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     connection = Connection(int(sys.argv[1]))
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s[%(process)d]: %(message)s")
     try:
-        logging.getLogger("gemmtune_server").setLevel(connection.recv())
+        logs.configure(connection.recv())
         target, arguments = connection.recv()
         target(connection, *arguments)
     except (EOFError, ConnectionError):

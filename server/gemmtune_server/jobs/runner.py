@@ -38,19 +38,24 @@ class Runner:
         self._database = database
         self._child = child
         self._settings = settings
+        self._casualties_of_requeued: dict[int, list[Candidate]] = {}
 
     def start(self, claim: Claim) -> sa.Row[Any] | None:
         return self._write(lambda connection: claims.start(connection, claim))
 
     def run(self, claim: Claim, task: sa.Row[Any], abandon: Event) -> None:
         """Raises `WorkerFailed`, having given the task back, if the GPU is no longer sound."""
+        casualties = self._casualties_of_requeued.pop(task.id, [])
         try:
-            result = self._tune(*_patiently(partial(self._prepare, claim, task)), abandon)
+            request, upcoming = _patiently(partial(self._prepare, claim, task))
+            result = self._tune(request, upcoming, casualties, abandon)
             crowded = result.conditions.disturbance and result.conditions.other_processes
             if crowded and task.busy_count < MAX_CROWDED_RETRIES:
                 raise GpuBusy(result.conditions.disturbance)
             narrowed = bool(task.families)
             self._write(partial(claims.finish, claim=claim, result=result, narrowed=narrowed))
+            won = {"problem": str(result.problem), "spec": str(result.spec), **_fields(claim)}
+            _log.info("%(problem)s: %(spec)s won", won, extra=won)
         except Abandoned:
             self._write(partial(claims.give_back, claim=claim, reason="its worker stopped"))
         except WorkerFailed as error:
@@ -59,6 +64,8 @@ class Runner:
         except GpuBusy as error:
             if task.busy_count + 1 < MAX_BUSY_TRIES:
                 self._write(partial(claims.give_back, claim=claim, reason=str(error), busy=True))
+                if casualties:
+                    self._casualties_of_requeued[task.id] = casualties
                 abandon.wait(self._settings.busy_backoff_s * 2**task.busy_count)
             else:
                 self._fail(claim, f"the GPU was busy in each of {MAX_BUSY_TRIES} tries: {error}")
@@ -81,27 +88,31 @@ class Runner:
         return replace(request, incumbent=best), upcoming
 
     def _tune(
-        self, request: TuneRequest, upcoming: Sequence[TuneRequest], abandon: Event
+        self,
+        request: TuneRequest,
+        upcoming: Sequence[TuneRequest],
+        casualties: list[Candidate],
+        abandon: Event,
     ) -> TuneResult:
-        """Start over after each crash, without the candidate that caused it."""
+        """Start over after each crash, having added its culprit to `casualties`."""
         unexplained = 0
         while True:
+            request = replace(request, casualties=tuple(casualties))
             try:
                 return self._child.tune(request, upcoming, abandon)
             except Crash as crash:
                 _log.warning("%s: %s: %s", request.problem, crash.culprit or "the race", crash)
                 if crash.culprit:
-                    casualty = Candidate(crash.culprit, crash.fate, str(crash))
-                    request = replace(request, casualties=(*request.casualties, casualty))
+                    casualties.append(Candidate(crash.culprit, crash.fate, str(crash)))
                 else:
                     unexplained += 1
-                casualties = len(request.casualties)
-                if unexplained == MAX_UNEXPLAINED_CRASHES or casualties == MAX_CASUALTIES:
-                    crashes = unexplained + casualties
+                if unexplained == MAX_UNEXPLAINED_CRASHES or len(casualties) == MAX_CASUALTIES:
+                    crashes = unexplained + len(casualties)
                     raise GpuFault(f"gave up after {crashes} crashes; the last: {crash}") from None
 
     def _fail(self, claim: Claim, reason: str) -> None:
         self._write(partial(claims.fail, claim=claim, reason=reason))
+        _log.info("task %d failed: %s", claim.task_id, reason, extra=_fields(claim))
 
     def _write(self, change: Callable[[sa.Connection], _Outcome]) -> _Outcome:
         def attempt() -> _Outcome:
@@ -109,6 +120,12 @@ class Runner:
                 return change(connection)
 
         return _patiently(attempt)
+
+
+def _fields(claim: Claim) -> dict[str, object]:
+    """For the structured log."""
+    worker = claim.worker
+    return {"task": claim.task_id, "worker": worker.id, "device_class": worker.device.name}
 
 
 def _patiently(query: Callable[[], _Outcome]) -> _Outcome:

@@ -33,7 +33,7 @@ def fresh_results(
         wanted[problem.key].add(problem.m)
     query = _select(device, bests.c.problem_key, bests.c.m, bests.c.result_id)
     if environment:
-        query = query.where(_is_fresh(environment))
+        query = query.where(is_fresh(environment))
     rows = (
         row
         for keys in _batches(list(wanted))
@@ -50,7 +50,7 @@ def stale_problems(
     query = (
         _select(device, bests.c.problem_key, bests.c.m)
         .group_by(bests.c.problem_key, bests.c.m)
-        .having(sa.func.count().filter(_is_fresh(environment)) == 0)
+        .having(sa.func.count().filter(is_fresh(environment)) == 0)
         .order_by(bests.c.problem_key, bests.c.m)
     )
     return [Problem.from_key(key, m) for key, m in connection.execute(query)]
@@ -69,20 +69,21 @@ def incumbent(
     return decode_spec(pb.Result.FromString(report).spec) if report else None
 
 
+def is_fresh(environment: Environment, table: sa.FromClause = results) -> sa.ColumnElement[bool]:
+    """Selects the results that `environment` would give the same fingerprint."""
+    matches = (
+        (table.c.family == family) & (table.c.fingerprint == fingerprint)
+        for family, fingerprint in environment.fingerprints
+    )
+    return sa.or_(sa.false(), *matches)
+
+
 def _select(device: DeviceClass, *columns: sa.ColumnElement[Any]) -> sa.Select[*tuple[Any, ...]]:
     return (
         sa.select(*columns)
         .select_from(bests.join(results))
         .where(bests.c.device_class == device.name, revisions.in_force(bests))
     )
-
-
-def _is_fresh(environment: Environment) -> sa.ColumnElement[bool]:
-    matches = (
-        (results.c.family == family) & (results.c.fingerprint == fingerprint)
-        for family, fingerprint in environment.fingerprints
-    )
-    return sa.or_(sa.false(), *matches)
 
 
 def _batches(keys: list[str]) -> Iterator[list[str]]:

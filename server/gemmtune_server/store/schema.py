@@ -84,6 +84,18 @@ results = sa.Table(
     sqlite_autoincrement=True,
 )
 
+RESULT_ORDERS: dict[str, tuple[sa.ColumnElement[Any], ...]] = {
+    "age": (results.c.id,),
+    "shape": tuple(results.c["n", "k", "m", "id"]),
+    "time": (results.c.time_us, results.c.id),
+    "speedup": (sa.literal_column("coalesce(baseline_us / time_us, 1)"), results.c.id),
+}
+"""How the dashboard sorts. Each order's index also holds the columns that it filters on."""
+
+for _name, _order in RESULT_ORDERS.items():
+    _filters = results.c["device_class", "dtype", "family", "fingerprint", "m", "n", "k"]
+    sa.Index(f"results_by_{_name}", *dict.fromkeys((*_order, *_filters)))
+
 bests = _history(
     "bests",
     [*_problem(), _required("environment", sa.Text)],

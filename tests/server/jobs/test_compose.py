@@ -25,6 +25,7 @@ def services(request, postgres_url):
     text = (request.config.rootpath / "docker-compose.yml").read_text()
     text = re.sub(r"\$\{(\w+):\?.*?}", lambda required: SECRETS[required[1]], text)
     text = re.sub(r"(0\.0\.0\.0|127\.0\.0\.1):50051", address, text)
+    text = text.replace("0.0.0.0:8051", "127.0.0.1:0")
     return yaml.safe_load(re.sub(r"postgresql://\S+", postgres_url, text))["services"]
 
 

@@ -37,6 +37,7 @@ def epoch_at(url):
         return revisions.current(connection).epoch
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")  # SQLite cannot list those.
 def test_the_migrations_build_the_declared_tables(database):
     assert job_tables.tasks.metadata is metadata
     with database.read() as connection:

@@ -1,0 +1,97 @@
+"""Everything that is known of one problem on one device class."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from gemmtune._wire_results import decode_result
+from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.tuning import Candidate, Fate, TuneResult
+from gemmtune_server.dashboard.listing import Listing, Row, Select, Show, curve
+from gemmtune_server.dashboard.survey import FAILURES
+from gemmtune_server.jobs.tables import tasks
+from gemmtune_server.store.errors import NotFound
+from gemmtune_server.store.results import find_results
+from gemmtune_server.store.schema import pins, results, usage
+
+_HISTORY_LENGTH = 50
+
+
+@dataclass(frozen=True)
+class Race:
+    row: Row
+    result: TuneResult
+
+    @property
+    def timed(self) -> list[Candidate]:
+        """The finalists and then the rest, each fastest first."""
+        ranked = [
+            ((candidate.fate is not Fate.FINALIST, candidate.timing.median_us), candidate)
+            for candidate in self.result.candidates
+            if candidate.timing and candidate.fate not in FAILURES
+        ]
+        return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])]
+
+    @property
+    def failed(self) -> list[Candidate]:
+        return [candidate for candidate in self.result.candidates if candidate.fate in FAILURES]
+
+    @property
+    def dropped(self) -> dict[tuple[Fate, str], list[Candidate]]:
+        """Those that were never timed, by why not."""
+        groups = defaultdict(list)
+        for candidate in self.result.candidates:
+            if not candidate.timing and candidate.fate not in FAILURES:
+                groups[candidate.fate, candidate.reason].append(candidate)
+        return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dossier:
+    device: DeviceClass
+    problem: Problem
+    race: Race | None
+    best: Row | None
+    history: Sequence[Row]
+    pins: Sequence[Row]
+    """Newest first, so the first is in force unless its spec is None."""
+    task: Row | None
+    """The latest."""
+    usage: Sequence[Row]
+    curve: list[Row]
+
+
+def read_dossier(
+    connection: sa.Connection, device: DeviceClass, problem: Problem, result_id: int | None
+) -> Dossier:
+    """With the race behind `result_id`, or else behind the best."""
+
+    def about(table: sa.Table) -> Select:
+        subject = {"device_class": device.name, "problem_key": problem.key, "m": problem.m}
+        return sa.select(table).filter_by(**subject).limit(_HISTORY_LENGTH)
+
+    layer = curve(connection, device.name, problem.key)
+    shown = best = next((row for row in layer if row.m == problem.m), None)
+    history = Listing(show=Show.ALL, device=device.name, key=problem.key, m=problem.m)
+    if result_id is not None:
+        chosen = history.unordered(connection).where(results.c.id == result_id)
+        if not (shown := connection.execute(chosen).first()):
+            raise NotFound(f"{problem} has no result {result_id} on {device}")
+    race = None
+    if shown:
+        (message,) = find_results(connection, ids=[shown.id], include_candidates=True)
+        race = Race(shown, decode_result(message))
+    return Dossier(
+        device=device,
+        problem=problem,
+        race=race,
+        best=best,
+        history=history.rows(connection, _HISTORY_LENGTH),
+        pins=connection.execute(about(pins).order_by(pins.c.revision.desc())).all(),
+        task=connection.execute(about(tasks).order_by(tasks.c.id.desc())).first(),
+        usage=connection.execute(about(usage).order_by(*usage.c["source", "stale"])).all(),
+        curve=layer,
+    )

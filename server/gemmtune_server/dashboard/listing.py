@@ -1,0 +1,135 @@
+"""Choosing and ordering results.
+
+Each order has an index that also holds every column that can be filtered on. A page therefore
+costs at most one pass over a narrow index, and never a sort.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import sqlalchemy as sa
+
+from gemmtune_server.store import revisions, rollouts
+from gemmtune_server.store.bests import is_fresh
+from gemmtune_server.store.schema import RESULT_ORDERS, bests, results
+
+Row = sa.Row[*tuple[Any, ...]]
+Select = sa.Select[*tuple[Any, ...]]
+
+SPEEDUP = results.c.baseline_us / results.c.time_us
+_COLUMNS = (
+    *results.c["id", "device_class", "problem_key", "m", "n", "k", "dtype", "environment"],
+    *results.c["family", "spec", "time_us", "baseline_us", "worker_id", "created_at"],
+    SPEEDUP.label("speedup"),
+)
+
+
+class Show(StrEnum):
+    BEST = "best"
+    """One for each problem and device class: the latest fresh best, or else the latest."""
+    STALE = "stale"
+    """Those of them that are stale, which is what `gemmtune tune --stale` would tune."""
+    ALL = "all"
+
+
+class Sort(StrEnum):
+    AGE = "age"
+    SHAPE = "shape"
+    TIME = "time"
+    SPEEDUP = "speedup"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Listing:
+    """The fields are the results page's query parameters. One that is None filters nothing."""
+
+    show: Show = Show.BEST
+    device: str | None = None
+    key: str | None = None
+    dtype: str | None = None
+    family: str | None = None
+    m: int | None = None
+    n: int | None = None
+    k: int | None = None
+    sort: Sort = Sort.AGE
+    descending: bool = True
+    after: int | None = None
+    """The id of the last result of the page before."""
+
+    def rows(self, connection: sa.Connection, limit: int) -> Sequence[Row]:
+        return connection.execute(self.ordered(connection).limit(limit)).all()
+
+    def ordered(self, connection: sa.Connection) -> Select:
+        order = RESULT_ORDERS[self.sort]
+        query = self.unordered(connection)
+        if self.after is not None:
+            last = connection.execute(sa.select(*order).where(results.c.id == self.after)).first()
+            if last:  # Or it has been pruned, and the listing starts over.
+                place = sa.tuple_(*order)
+                query = query.where(place < tuple(last) if self.descending else place > tuple(last))
+        return query.order_by(*(term.desc() if self.descending else term for term in order))
+
+    def unordered(self, connection: sa.Connection) -> Select:
+        newest = rollouts.newest_environments(connection)
+
+        def stale(table: sa.FromClause) -> sa.ColumnElement[int]:
+            outdated = (
+                (table.c.device_class == device) & ~is_fresh(environment, table)
+                for device, environment in newest.items()
+            )
+            return sa.case((sa.or_(sa.false(), *outdated), 1), else_=0)
+
+        rival, its_result = bests.alias("rival"), results.alias("its_result")
+        outranked = sa.exists().where(
+            *(rival.c[name] == bests.c[name] for name in ("device_class", "problem_key", "m")),
+            rival.c.environment != bests.c.environment,
+            revisions.in_force(rival),
+            its_result.c.id == rival.c.result_id,
+            sa.tuple_(stale(its_result), bests.c.revision)
+            < sa.tuple_(stale(results), rival.c.revision),
+        )
+        # A scalar subquery, since PostgreSQL would turn EXISTS into a join of whole tables.
+        serves = sa.select(sa.func.count()).where(
+            bests.c.result_id == results.c.id,
+            revisions.in_force(bests),
+            ~outranked.correlate(bests, results),
+        )
+
+        wanted = {"device_class": self.device, "problem_key": self.key, "dtype": self.dtype}
+        wanted |= {name: getattr(self, name) for name in ("family", "m", "n", "k")}
+        query = sa.select(*_COLUMNS, stale(results).label("stale")).where(
+            *(results.c[name] == value for name, value in wanted.items() if value is not None)
+        )
+        if self.show is Show.STALE:
+            query = query.where(stale(results) == 1)
+        if self.show is not Show.ALL:
+            query = query.where(serves.correlate(results).scalar_subquery() > 0)
+        return query
+
+
+def layer_keys(connection: sa.Connection, device: str, after: str, limit: int) -> Sequence[str]:
+    """The problem keys that have a best on the device class, in order."""
+    keys = sa.select(bests.c.problem_key).where(
+        bests.c.device_class == device,
+        bests.c.problem_key > after,
+        bests.c.result_id.is_not(None),
+        revisions.in_force(bests),
+    )
+    return connection.scalars(keys.distinct().order_by(bests.c.problem_key).limit(limit)).all()
+
+
+def tuned_devices(connection: sa.Connection) -> list[str]:
+    """The classes that have had a best. It hops along the index, which DISTINCT would scan."""
+    first = sa.select(sa.func.min(bests.c.device_class)).where(revisions.in_force(bests))
+    found = [""]
+    while name := connection.scalar(first.where(bests.c.device_class > found[-1])):
+        found.append(name)
+    return found[1:]
+
+
+def curve(connection: sa.Connection, device: str, key: str) -> list[Row]:
+    """A layer's bests, by rising m."""
+    rows = connection.execute(Listing(device=device, key=key).unordered(connection))
+    return sorted(rows, key=lambda row: row.m)

@@ -1,0 +1,112 @@
+"""Prometheus metrics. No label takes its values from what callers send."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import StrEnum
+
+import sqlalchemy as sa
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from gemmtune._answer import Source
+from gemmtune_kernels.device import CATALOGUE
+from gemmtune_server.dashboard.recent import Recent
+from gemmtune_server.dashboard.survey import FAILURES, Survey
+from gemmtune_server.jobs import roster
+from gemmtune_server.jobs.status import TaskState, WorkerState
+from gemmtune_server.jobs.tables import tasks
+from gemmtune_server.store import rollouts
+from gemmtune_server.store.database import OUTAGES, Database
+
+_FAILURE_WINDOW_S = 3600
+_CATALOGUED = {device.name for device in CATALOGUE.values()}
+
+
+class Metrics(Collector):
+    def __init__(
+        self,
+        database: Database,
+        survey: Recent[Survey],
+        rpc_metrics: Callable[[], Iterable[Metric]],
+    ) -> None:
+        self._database = database
+        self._survey = survey
+        self._rpc_metrics = rpc_metrics
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._rpc_metrics()
+        try:
+            of_the_database = list(self._read())
+        except OUTAGES:
+            of_the_database = []
+        yield GaugeMetricFamily(
+            "gemmtune_database_up", "Whether the database answered.", bool(of_the_database)
+        )
+        yield from of_the_database
+
+    def _read(self) -> Iterator[Metric]:
+        with self._database.read() as connection:
+            table = _DeviceTable(rollouts.newest_environments(connection))
+            workers = Counter((w.device_class, w.state.value) for w in roster.statuses(connection))
+            groups = tasks.c["state", "device_class"]
+            counted = connection.execute(sa.select(*groups, sa.func.count()).group_by(*groups))
+            by_state = {(device, state): count for state, device, count in counted}
+        yield table.metric("workers", "Heard from in the last day.", "state", WorkerState, workers)
+        yield table.metric("tasks", "Tuning tasks, until pruned.", "state", TaskState, by_state)
+        if survey := self._survey.get():
+            yield from _of_survey(survey, table)
+
+
+class _Freshness(StrEnum):
+    FRESH = "fresh"
+    STALE = "stale"
+
+
+class _DeviceTable:
+    """Callers can name any device class, so one that is not catalogued or served is `other`."""
+
+    def __init__(self, served: Iterable[str]) -> None:
+        self._served = set(served)
+
+    def metric(
+        self,
+        name: str,
+        help: str,
+        label: str,
+        values: Iterable[str],
+        counts: Mapping[tuple[str, str], int],
+        kind: type[GaugeMetricFamily | CounterMetricFamily] = GaugeMetricFamily,
+    ) -> Metric:
+        """With a zero for each missing value, so that alerts see a count's first rise."""
+        totals: Counter[tuple[str, str]] = Counter()
+        for (device, value), count in counts.items():
+            known = device in self._served or device in _CATALOGUED
+            totals[device if known else "other", value] += count
+        metric = kind(f"gemmtune_{name}", help, labels=["device_class", label])
+        for device in sorted(self._served | {device for device, _ in totals}):
+            for value in map(str, values):
+                metric.add_metric([device, value], totals[device, value])
+        return metric
+
+
+def _of_survey(survey: Survey, table: _DeviceTable) -> Iterator[Metric]:
+    requests: dict[tuple[str, str], int] = {}
+    tuned: dict[tuple[str, str], int] = {}
+    for name, device in survey.devices.items():
+        requests |= {(name, source): count for source, count in device.requests.items()}
+        tuned[name, _Freshness.FRESH] = device.wins.total() - device.stale
+        tuned[name, _Freshness.STALE] = device.stale
+    failures = Counter(
+        (failure.result.device_class, failure.fate.value)
+        for failure in survey.failures
+        if failure.result.created_at > time.time() - _FAILURE_WINDOW_S
+    )
+    yield table.metric(
+        "requests", "Lookups, calls and captures.", "source", Source, requests, CounterMetricFamily
+    )
+    yield table.metric("tuned_problems", "Those that have a best.", "freshness", _Freshness, tuned)
+    yield table.metric(
+        "failed_candidates", "In the last hour's results.", "fate", FAILURES, failures
+    )

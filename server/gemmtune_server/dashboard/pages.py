@@ -1,0 +1,128 @@
+"""What each page reads. They block, so Starlette runs them in threads."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import sqlalchemy as sa
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.dtypes import DType
+from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.api.errors import InvalidRequest
+from gemmtune_server.dashboard import listing, parameters, survey
+from gemmtune_server.dashboard.dossier import read_dossier
+from gemmtune_server.dashboard.parameters import MAX_ID
+from gemmtune_server.dashboard.recent import Recent
+from gemmtune_server.dashboard.rendering import render
+from gemmtune_server.dashboard.spreadsheet import csv_chunks
+from gemmtune_server.jobs.service import JobService
+from gemmtune_server.jobs.status import TaskState
+from gemmtune_server.jobs.tables import tasks
+from gemmtune_server.jobs.transactions import now
+from gemmtune_server.store.database import Database
+
+ROWS_PER_PAGE = 50
+_JOBS_PER_PAGE = 20
+_LAYERS_PER_PAGE = 12
+_DEVICES_SHOWN = 16
+_FAMILY_NAMES = (*(kernel.family for kernel in FAMILIES), DEFAULT_SPEC.family)
+
+
+class Pages:
+    def __init__(self, database: Database, recent_survey: Recent[survey.Survey]) -> None:
+        self._database = database
+        self._survey = recent_survey
+        self._jobs = JobService(database)
+
+    def overview(self, request: Request) -> Response:
+        latest = self._survey.get()
+        devices = sorted(
+            latest.devices.items() if latest else (),
+            key=lambda item: (item[1].wins.total(), item[1].has_had_worker, item[1].asked),
+            reverse=True,
+        )
+        return render(request, "overview", survey=latest, devices=devices, shown=_DEVICES_SHOWN)
+
+    def results(self, request: Request) -> Response:
+        wanted = parameters.listing(request)
+        with self._database.read() as connection:
+            rows = wanted.rows(connection, ROWS_PER_PAGE + 1)
+            devices = listing.tuned_devices(connection)
+        return render(
+            request,
+            "results",
+            listing=wanted,
+            rows=rows[:ROWS_PER_PAGE],
+            more=len(rows) > ROWS_PER_PAGE,
+            devices=devices,
+            dtypes=list(DType),
+            families=_FAMILY_NAMES,
+        )
+
+    def results_csv(self, request: Request) -> Response:
+        wanted = replace(parameters.listing(request), after=None)
+        return StreamingResponse(
+            csv_chunks(self._database, wanted),
+            media_type="text/csv",
+            headers={"Content-Disposition": 'attachment; filename="gemmtune-results.csv"'},
+        )
+
+    def layers(self, request: Request) -> Response:
+        after = parameters.text(request, "after") or ""
+        with self._database.read() as connection:
+            devices = listing.tuned_devices(connection)
+            device = parameters.text(request, "device") or next(iter(devices), "")
+            keys = listing.layer_keys(connection, device, after, _LAYERS_PER_PAGE + 1)
+            curves = {
+                key: listing.curve(connection, device, key) for key in keys[:_LAYERS_PER_PAGE]
+            }
+        more = len(keys) > _LAYERS_PER_PAGE
+        return render(request, "layers", device=device, devices=devices, curves=curves, more=more)
+
+    def problem(self, request: Request) -> Response:
+        device, key = parameters.text(request, "device"), parameters.text(request, "key")
+        m, result_id = parameters.number(request, "m"), parameters.number(request, "result", MAX_ID)
+        if not device or not key or m is None:
+            raise InvalidRequest("a problem is named by device, key and m")
+        subject = parse_device(device), Problem.from_key(key, m)
+        with self._database.read() as connection:
+            return render(request, "problem", **vars(read_dossier(connection, *subject, result_id)))
+
+    def misses(self, request: Request) -> Response:
+        return render(request, "misses", survey=self._survey.get())
+
+    def jobs(self, request: Request) -> Response:
+        after = parameters.number(request, "after", MAX_ID)
+        jobs = self._jobs.recent(before=after, limit=_JOBS_PER_PAGE + 1)
+        return render(request, "jobs", jobs=jobs[:_JOBS_PER_PAGE], more=len(jobs) > _JOBS_PER_PAGE)
+
+    def job(self, request: Request) -> Response:
+        job = self._jobs.get(parameters.number(request, "id", MAX_ID) or 0)
+        after = parameters.number(request, "after")
+        found = self._jobs.tasks(job.id, after=-1 if after is None else after, limit=ROWS_PER_PAGE)
+        more = bool(found) and found[-1].position + 1 < job.total
+        return render(request, "job", job=job, tasks=found, more=more)
+
+    def workers(self, request: Request) -> Response:
+        latest = self._survey.get()
+        by_kernel = defaultdict(list)
+        for failure in latest.failures if latest else ():
+            by_kernel[failure.result.device_class, failure.spec, failure.fate].append(failure)
+        failed = sa.select(tasks).where(tasks.c.state == TaskState.FAILED)
+        failed = failed.order_by(tasks.c.finished_at.desc()).limit(ROWS_PER_PAGE)
+        with self._database.read() as connection:
+            failed_tasks, database_now = connection.execute(failed).all(), now(connection)
+        return render(
+            request,
+            "workers",
+            workers=self._jobs.workers(),
+            now=database_now,
+            failed_tasks=failed_tasks,
+            survey=latest,
+            inspected=survey.INSPECTED_RESULTS,
+            failing_kernels=sorted(by_kernel.values(), key=len, reverse=True)[:ROWS_PER_PAGE],
+        )

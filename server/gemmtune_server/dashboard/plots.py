@@ -1,0 +1,126 @@
+"""The geometry of the plots. `templates/plots.html` draws them as SVG."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gemmtune_kernels.cost import _dram_us, _flops_per_us
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.tuning import Candidate
+from gemmtune_server.dashboard.listing import Row
+
+_MAX_TICKS = 7
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    row: Row
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    ticks: Sequence[float]
+    """The first and the last are its ends."""
+    logarithmic: bool
+
+    @classmethod
+    def linear(cls, title: str, values: Sequence[float]) -> "Axis":
+        """With a little room at each end, and a tick at each round number."""
+        low, high = min(values) - 0.02, max(values) + 0.02
+        magnitude = 10 ** math.floor(math.log10((high - low) / _MAX_TICKS))
+        steps = (magnitude * factor for factor in (1, 2, 5, 10, 20))
+        step = next(step for step in steps if (high - low) / step <= _MAX_TICKS - 2)
+        multiples = range(math.floor(low / step), math.ceil(high / step) + 1)
+        return cls(title, [round(multiple * step, 9) for multiple in multiples], logarithmic=False)
+
+    @classmethod
+    def powers(cls, title: str, base: int, values: Sequence[float]) -> "Axis":
+        low = math.floor(math.log(min(values), base) + 1e-9)
+        high = max(math.ceil(math.log(max(values), base) - 1e-9), low + 1)
+        step = math.ceil((high - low) / _MAX_TICKS)
+        return cls(
+            title, [base**power for power in range(low, high + step, step)], logarithmic=True
+        )
+
+    def share(self, value: float) -> float:
+        """From 0 at the low end to 1 at the high."""
+        low, high = self.ticks[0], self.ticks[-1]
+        if self.logarithmic:
+            return math.log(value / low) / math.log(high / low)
+        return (value - low) / (high - low)
+
+
+@dataclass(frozen=True)
+class Plot:
+    x: Axis
+    y: Axis
+    series: Mapping[str, Sequence[Point]]
+    joined: bool
+    guides: Mapping[str, Sequence[tuple[float, float]]]
+    """Lines to compare the points with, by name."""
+
+
+def speedup_plot(curves: Mapping[str, Sequence[Row]]) -> Plot | None:
+    """None if cuBLAS can run none of the problems."""
+    series = {
+        layer_name(key): points
+        for key, rows in curves.items()
+        if (points := [Point(row.m, row.speedup, row) for row in rows if row.speedup and row.m])
+    }
+    if not (points := _all_points(series.values())):
+        return None
+    x = Axis.powers("m (tokens)", 2, [point.x for point in points])
+    y = Axis.linear("speed-up over cuBLAS", [1, *(point.y for point in points)])
+    return Plot(x, y, series, joined=True, guides={"cuBLAS": [(x.ticks[0], 1), (x.ticks[-1], 1)]})
+
+
+def roofline_plot(device_name: str, rows: Sequence[Row]) -> Plot | None:
+    """Each result under the class's nominal roofs: one for each tensor-core rate in use."""
+    device = parse_device(device_name)
+    tb_per_s = device.bandwidth_gbps / 1e3
+    series: dict[str, list[Point]] = defaultdict(list)
+    peaks_tflops = set()
+    for row in sorted(rows, key=lambda row: row.family):
+        problem = Problem.from_key(row.problem_key, row.m)
+        if mflop := 2 * problem.batch * problem.m * problem.n * problem.k / 1e6:
+            megabytes = _dram_us(problem, device) * tb_per_s
+            series[row.family].append(Point(mflop / megabytes, mflop / row.time_us, row))
+            peaks_tflops.add(_flops_per_us(problem, device) / 1e6)
+    if not (points := _all_points(series.values())):
+        return None
+
+    ridges = {peak: peak / tb_per_s for peak in sorted(peaks_tflops)}
+    x = Axis.powers("FLOP per byte", 2, [*(p.x for p in points), 4 * max(ridges.values())])
+    left, right = x.ticks[0], x.ticks[-1]
+    heights = [*(point.y for point in points), *peaks_tflops, left * tb_per_s]
+    roofs = {
+        f"{peak:,.0f} TFLOP/s": [
+            (left, min(left * tb_per_s, peak)),
+            (max(ridge, left), peak),
+            (right, peak),
+        ]
+        for peak, ridge in ridges.items()
+    }
+    return Plot(x, Axis.powers("TFLOP/s", 2, heights), series, joined=False, guides=roofs)
+
+
+def interval_scale(candidates: Sequence[Candidate]) -> Axis:
+    """One for all their timings."""
+    timings = [candidate.timing for candidate in candidates if candidate.timing]
+    low_us = min(min(timing.low_us, timing.median_us) for timing in timings)
+    high_us = max(max(timing.high_us, timing.median_us) for timing in timings)
+    return Axis("µs", [low_us, high_us * 1.001], logarithmic=False)
+
+
+def layer_name(key: str) -> str:
+    """`4096×14336 bf16`: a problem's name without its m."""
+    return str(Problem.from_key(key, 1)).removeprefix("1x").replace("x", "×", 1)
+
+
+def _all_points(series: Iterable[Sequence[Point]]) -> list[Point]:
+    return [point for points in series for point in points]

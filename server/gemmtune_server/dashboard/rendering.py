@@ -1,0 +1,97 @@
+"""Filling in the templates, which escape all that they are given."""
+
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+
+from gemmtune._answer import Source
+from gemmtune_kernels.cost import roofline_us
+from gemmtune_kernels.device import CATALOGUE
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.dashboard import plots
+
+_MISSING = "\N{EN DASH}"
+_CARDS = {device.name: card.upper() for card, device in CATALOGUE.items()}
+_UNITS_S = {"days": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6}
+
+
+def render(request: Request, page: str, **values: Any) -> HTMLResponse:
+    def here(path: str = request.url.path, **changes: object) -> str:
+        """A link that keeps this page's other parameters."""
+        return _link(path, **{**request.query_params, **changes})
+
+    values = {
+        "page": page,
+        "query": request.query_params,
+        "here": here,
+        "now": time.time(),
+    } | values
+    return HTMLResponse(_TEMPLATES.get_template(f"{page}.html").render(values))
+
+
+def _link(path: str, /, **parameters: object) -> str:
+    query = urlencode(
+        {name: value for name, value in parameters.items() if value not in (None, "")}
+    )
+    return f"{path}?{query}" if query else path
+
+
+def _formatted(form: str) -> Callable[[float | None], str]:
+    return lambda value: _MISSING if value is None else form.format(value)
+
+
+def _duration(seconds: float) -> str:
+    units = (unit for unit, size_s in _UNITS_S.items() if abs(seconds) >= 1.5 * size_s)
+    unit = next(units, "s")
+    count = seconds / _UNITS_S[unit]
+    return f"{count:,.{1 if 0 < abs(count) < 10 else 0}f} {unit}"
+
+
+def _ago(seconds: float) -> str:
+    return f"{_duration(round(seconds))} ago".replace(".0 ", " ") if seconds >= 2 else "just now"
+
+
+def _card(device: object) -> str:
+    """The catalogue's name for a class, where it has one."""
+    name = str(device).removeprefix("replay-")
+    return _CARDS.get(name, name)
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("gemmtune_server.dashboard"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.filters.update(
+    whole=_formatted("{:,}"),
+    tick=_formatted("{:,.10g}"),
+    us=_formatted("{:,.2f}"),
+    ratio=_formatted("{:.2f}×"),
+    percent=_formatted("{:.1%}"),
+    words=lambda name: name.replace("_", " "),
+    utc=lambda seconds: f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC",
+    duration=_duration,
+    ago=_ago,
+    card=_card,
+    layer=plots.layer_name,
+)
+_TEMPLATES.globals.update(
+    link=_link,
+    problem_of=Problem.from_key,
+    roofline_us=roofline_us,
+    interval_scale=plots.interval_scale,
+    roofline_plot=plots.roofline_plot,
+    speedup_plot=plots.speedup_plot,
+    SOURCES=list(Source),
+    CUBLAS_DEFAULT=DEFAULT_SPEC,
+)

@@ -1,0 +1,169 @@
+"""The figures that take a pass over whole tables."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from gemmtune._answer import Source
+from gemmtune._wire import decode_enum, decode_spec, encode_enum
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.tuning import Fate
+from gemmtune_server.dashboard.listing import Listing, Row, Show, curve
+from gemmtune_server.store import rollouts
+from gemmtune_server.store.database import Database
+from gemmtune_server.store.schema import results, usage
+
+FAILURES = (Fate.WRONG, Fate.FAULTED, Fate.TIMED_OUT, Fate.FAILED)
+INSPECTED_RESULTS = 500
+LISTED_MISSES = 100
+_PLOTTED_RESULTS = 400
+_PLOTTED_LAYERS = 6
+_SPEEDUP_STEP = 1e-4
+
+_MISSES = sa.table(
+    "misses",
+    *map(sa.column, ("device_class", "problem_key", "m", "lookups", "calls", "captures")),
+    sa.column("last_seen_at"),
+)
+
+
+@dataclass
+class DeviceSummary:
+    has_had_worker: bool = False
+    wins: Counter[str] = field(default_factory=Counter)
+    """Tuned problems, by the family of their best."""
+    stale: int = 0
+    speedups: Counter[float] = field(default_factory=Counter)
+    requests: Counter[Source] = field(default_factory=Counter)
+    """Lookups, calls and captures."""
+    asked: int = 0
+    """Distinct problems."""
+    missed: int = 0
+    """Those of them that still have no best."""
+    measured_calls: int = 0
+    saved_us: float = 0.0
+    latest: Sequence[Row] = ()
+    curves: dict[str, list[Row]] = field(default_factory=dict)
+    """Of the layers that were tuned last, by problem key."""
+
+    @property
+    def coverage(self) -> float | None:
+        return 1 - self.missed / self.asked if self.asked else None
+
+    @property
+    def hit_rate(self) -> float | None:
+        hits = sum(count for source, count in self.requests.items() if source.is_hit)
+        return hits / total if (total := self.requests.total()) else None
+
+    @property
+    def mean_speedup(self) -> float | None:
+        """Geometric."""
+        logs = sum(count * math.log(speedup) for speedup, count in self.speedups.items())
+        return math.exp(logs / self.speedups.total()) if self.speedups else None
+
+
+class Failure(NamedTuple):
+    """A candidate that did not run properly, in a race that another won."""
+
+    result: Row
+    spec: str
+    fate: Fate
+    reason: str
+
+
+@dataclass(frozen=True)
+class Survey:
+    taken_at: float
+    devices: dict[str, DeviceSummary]
+    misses: Sequence[Row]
+    """The most wanted first."""
+    failures: list[Failure]
+    """The newest first."""
+
+
+def take_survey(database: Database) -> Survey:
+    taken_at = time.time()
+    devices: defaultdict[str, DeviceSummary] = defaultdict(DeviceSummary)
+    with database.read() as connection:
+        for name in rollouts.newest_environments(connection):
+            devices[name].has_had_worker = True
+        _add_bests(connection, devices)
+        _add_demand(connection, devices)
+        _add_savings(connection, devices)
+        for name, device in devices.items():
+            if device.wins:
+                device.latest = Listing(device=name).rows(connection, _PLOTTED_RESULTS)
+                layers = Counter(row.problem_key for row in device.latest)
+                keys = sorted(key for key, _ in layers.most_common(_PLOTTED_LAYERS))
+                device.curves = {key: curve(connection, name, key) for key in keys}
+        misses = sa.select(_MISSES).order_by(_requests(_MISSES).desc()).limit(LISTED_MISSES)
+        return Survey(
+            taken_at, dict(devices), connection.execute(misses).all(), list(_failures(connection))
+        )
+
+
+def _add_bests(connection: sa.Connection, devices: dict[str, DeviceSummary]) -> None:
+    best = Listing().unordered(connection).subquery()
+    steps = sa.func.round(best.c.speedup / _SPEEDUP_STEP)  # Not every SQLite has logarithms.
+    rows = sa.select(*best.c["device_class", "family", "stale"], steps.label("steps")).subquery()
+    for name, family, stale, step_count, count in connection.execute(
+        sa.select(rows, sa.func.count()).group_by(*rows.c)
+    ):
+        devices[name].wins[family] += count
+        devices[name].stale += count * stale
+        if step_count:
+            devices[name].speedups[float(step_count) * _SPEEDUP_STEP] += count
+
+
+def _add_demand(connection: sa.Connection, devices: dict[str, DeviceSummary]) -> None:
+    groups = usage.c["device_class", "source"]
+    by_source = sa.select(*groups, sa.func.sum(_requests(usage))).group_by(*groups)
+    for name, source, count in connection.execute(by_source):
+        devices[name].requests[Source(source)] = round(count)
+
+    asked = sa.select(*usage.c["device_class", "problem_key", "m"]).distinct().subquery()
+    for name, count in connection.execute(_count_by_device(asked)):
+        devices[name].asked = count
+    for name, count in connection.execute(_count_by_device(_MISSES)):
+        devices[name].missed = min(count, devices[name].asked)
+
+
+def _add_savings(connection: sa.Connection, devices: dict[str, DeviceSummary]) -> None:
+    """Only where a kernel and cuBLAS were timed at the very m of the calls."""
+    best = Listing().unordered(connection).subquery()
+    calls = sa.cast(usage.c.calls, sa.Double)
+    savings = sa.select(
+        usage.c.device_class,
+        sa.func.sum(calls),
+        sa.func.sum(calls * (best.c.baseline_us - best.c.time_us)),
+    ).where(
+        *(usage.c[name] == best.c[name] for name in ("device_class", "problem_key", "m")),
+        usage.c.source == Source.MEASURED,
+        best.c.baseline_us.is_not(None),
+    )
+    for name, call_count, saved_us in connection.execute(savings.group_by(usage.c.device_class)):
+        devices[name].measured_calls, devices[name].saved_us = round(call_count), saved_us
+
+
+def _failures(connection: sa.Connection) -> Iterator[Failure]:
+    fates = {encode_enum(fate) for fate in FAILURES}
+    newest = Listing(show=Show.ALL).ordered(connection).limit(INSPECTED_RESULTS)
+    for row in connection.execute(newest.add_columns(results.c.candidates)):
+        for candidate in pb.Result.FromString(row.candidates).candidates:
+            if candidate.fate in fates:
+                fate = decode_enum(Fate, candidate.fate)
+                yield Failure(row, str(decode_spec(candidate.spec)), fate, candidate.reason)
+
+
+def _requests(table: sa.FromClause) -> sa.ColumnElement[float]:
+    """As a float, since SQLite refuses a sum of integers that overflows."""
+    return sa.cast(table.c.lookups + table.c.calls + table.c.captures, sa.Double)
+
+
+def _count_by_device(table: sa.FromClause) -> sa.Select[str, int]:
+    return sa.select(table.c.device_class, sa.func.count()).group_by(table.c.device_class)
