@@ -32,14 +32,8 @@ def objections(problem: Problem, device: DeviceClass) -> Iterator[str]:
         yield "it cannot scale C and the product by channel"
     if problem.bias and problem.d_order is Order.COL:
         yield "its bias runs along the contiguous index, so D must be row-major"
-    if problem.bias and problem.out_dtype is not Element.FP32 and _misaligned(problem):
-        yield "with misaligned operands it rounds before it adds the bias"
     if problem.dtype is DType.FP8:
         yield from _fp8_objections(problem, device)
-
-
-def _misaligned(problem: Problem) -> bool:
-    return min(problem.a_alignment, problem.b_alignment, problem.d_alignment) < MAX_ALIGNMENT_BYTES
 
 
 def _fp8_objections(problem: Problem, device: DeviceClass) -> Iterator[str]:
@@ -49,7 +43,7 @@ def _fp8_objections(problem: Problem, device: DeviceClass) -> Iterator[str]:
         yield f"sm_{device.arch} has no FP8 units"
     if problem.scaling is not Scaling.TENSOR and device.arch != HOPPER_ARCH:
         yield f"it has {problem.scaling} scales on Hopper alone"
-    if _misaligned(problem):
+    if min(problem.a_alignment, problem.b_alignment, problem.d_alignment) < MAX_ALIGNMENT_BYTES:
         yield "FP8 operands must be aligned to 16 bytes"
     if problem.k == 0 or problem.k % 16 or problem.n % 8:
         yield "FP8 needs k to be a positive multiple of 16, and n a multiple of 8"

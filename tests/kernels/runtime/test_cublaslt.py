@@ -18,8 +18,7 @@ PROBLEMS = [
     Problem(1, 1024, 512, "fp16", bias=True),
     Problem(33, 72, 200, "bf16", out_dtype="fp32", reads_c=True),
     Problem(33, 72, 200, "fp16", out_dtype="fp32", bias=True),
-    Problem(31, 77, 45, "fp16", reads_c=True),
-    Problem(31, 77, 45, "fp32", bias=True, reads_c=True),
+    Problem(31, 77, 45, "fp16", bias=True, reads_c=True),
     Problem(40, 72, 56, "bf16", a_order="col", b_order="row", d_order="col"),
     Problem(40, 72, 56, "fp32", a_order="col", d_alignment=4),
     Problem(64, 64, 256, "tf32", d_order="col", reads_c=True),
@@ -44,7 +43,6 @@ PROBLEMS = [
     [
         (Problem(8, 64, 64, activation="gelu"), "h100", "tanh"),
         (Problem(8, 64, 64, batch_invariant=True), "h100", "order of summation"),
-        (Problem(8, 77, 64, bias=True), "h100", "rounds before"),
         (Problem(8, 64, 128, "w4a16"), "h100", "4-bit"),
         (Problem(8, 64, 64, groups=2), "h100", "grouped"),
         (Problem(8, 128, 512, "fp8", scaling="tensor"), "a100", "no FP8 units"),
