@@ -20,7 +20,7 @@ class Humming:
         self._weights = weights
 
     def dense(self, x: Tensor, expected: Tensor | None) -> Contender:
-        return self._contender(x, expected, 1.0)
+        return self._contender(x, expected, 1.0, tuning_config=self._default(x, "dense"))
 
     def grouped(self, x: Tensor, routing: Routing, expected: Tensor | None) -> Contender:
         return self._contender(
@@ -29,7 +29,15 @@ class Humming:
             routing.share_read,
             expert_layout=routing.offsets.long(),
             compute_config={"gemm_type": "grouped_contiguous"},
+            tuning_config=self._default(x, "grouped_contiguous"),
         )
+
+    def _default(self, x: Tensor, gemm_type: str) -> list[Any]:
+        """The row of Humming's own table that it would use. Given all, it compiles all."""
+        from humming.tune import get_heuristics_config
+
+        table = get_heuristics_config(self._module.humming_config, gemm_type=gemm_type)
+        return [row for row in table if row[0] < len(x) <= row[1]]
 
     def _contender(
         self, x: Tensor, expected: Tensor | None, share_read: float, **options: Any

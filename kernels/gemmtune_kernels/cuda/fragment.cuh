@@ -19,7 +19,9 @@ class Fragment {
   static DEVICE int block_row(int block) {
     return kWeightsFirst ? second_offset(block) : first_offset(block);
   }
-  static DEVICE int block_out_column(int block) { return Epilogue::out_column(block_column(block)); }
+  static DEVICE int block_out_column(int block) {
+    return Epilogue::out_column(block_column(block));
+  }
 
   DEVICE void outputs(int block, float (&values)[2]) const {
     constexpr int kUpDistance = kWeightsFirst ? 2 : 4;

@@ -24,7 +24,8 @@ constexpr int kRoundBytes = kWarps * kStepBytes;
 
 DEVICE u32 warp_index() { return threadIdx.x / kWarpThreads; }
 
-// Lane 4g + q reads row g of each octet, at chunk q of each load. Rows past the end repeat the last.
+// Lane 4g + q reads row g of each octet, at chunk q of each load.
+// Rows past the end repeat the last one.
 template <int kOctets, bool kReadOnce>
 class Rows {
  public:
@@ -46,7 +47,8 @@ class Rows {
 #pragma unroll
       for (int j = 0; j < kLoadsPerStep; ++j) {
         const char* source = next_[i] + rounds_ahead * kRoundBytes + j * kLoadBytes;
-        step[j][i] = kReadOnce ? ptx::load_streaming(source) : *reinterpret_cast<const Chunk*>(source);
+        step[j][i] =
+            kReadOnce ? ptx::load_streaming(source) : *reinterpret_cast<const Chunk*>(source);
       }
     }
   }
@@ -96,7 +98,7 @@ DEVICE void add_and_store(const GemmArgs& args, const Tile& tile) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kWarps* kWarpThreads, MIN_RESIDENT_BLOCKS)
+extern "C" __global__ void __launch_bounds__(kWarps * kWarpThreads, MIN_RESIDENT_BLOCKS)
     streaming(const __grid_constant__ GemmArgs args) {
   ptx::let_next_kernel_start();
   if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.

@@ -135,7 +135,6 @@ class HopperKernel(Kernel):
             wgmma_n=self.mma_n,
             cluster_m=along_m,
             cluster_n=along_n,
-            prefetch_bytes=8192 if self.weight_bits == 4 else 32768,
             **more_defines,
         )
 

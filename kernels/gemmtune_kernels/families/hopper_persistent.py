@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from math import gcd
 from typing import Self
 
@@ -28,7 +29,7 @@ _MIN_STAGES = 3
 _REGISTERS_PER_SM = 65536
 _SPARE_REGISTERS = {16: 30, 8: 24, 4: 36}
 _SPARE_REGISTERS_TO_LOAD_CHANNELS = 48
-_STAGING_BYTES_PER_WARP = (8192, 4096, 2048)
+_STAGING_BYTES_PER_WARP = (8192, 6144, 4096, 2048)
 
 _ALONE, _SHARE_WEIGHTS, _SHARE_TOKENS = (1, 1), (2, 1), (1, 2)
 _ANY_CLUSTER = (_ALONE, _SHARE_WEIGHTS, _SHARE_TOKENS)
@@ -47,8 +48,8 @@ _SHAPES = (
     (8, 0, (3, 1), (_ALONE, _SHARE_WEIGHTS), [(192, 128)]),
     (8, 1, _COOPERATIVE, (_ALONE,), [(16, 128), (32, 128), (32, 256), (64, 256), (96, 128)]),
     (4, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(64, 128), (128, 128), (192, 128)]),
-    (4, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(64, 256), (96, 256), (128, 256)]),
-    (4, 1, (3, 1), (_ALONE, _SHARE_TOKENS), [(64, 192), (128, 192)]),
+    (4, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(m, 256) for m in (64, 80, 96, 128)]),
+    (4, 1, (3, 1), (_ALONE, _SHARE_TOKENS), [(64, 192), (80, 192), (128, 192)]),
 )
 
 
@@ -107,14 +108,23 @@ class HopperPersistent(HopperKernel):
             yield "its sums leave too few registers for this problem"
 
     def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
-        """Always the deepest pipeline; output staging gets what is left."""
+        """The deepest pipeline, and the deepest that leaves room to stage a whole tile.
+
+        Ping-pong hides its epilogue, and gains nothing from the latter.
+        """
         room = device.shared_bytes_per_block - BARRIER_AREA_BYTES
-        room -= self._math_warps * _STAGING_BYTES_PER_WARP[-1]
-        deepest = min(room // self.stage_bytes(problem), MAX_STAGES)
-        if deepest < _MIN_STAGES:
-            return
+        staging_options = [self._math_warps * _STAGING_BYTES_PER_WARP[-1]]
+        if self.teams == 1:
+            tile_bytes = self.tile_m * self.tile_n * (1 if problem.gated else 2)
+            staging_options.append(max(tile_bytes, *staging_options))
+        depths = {
+            min((room - staging_bytes) // self.stage_bytes(problem), MAX_STAGES)
+            for staging_bytes in staging_options
+        }
         most_parts = 1 if problem.groups else max(self.steps(problem) // _MIN_STEPS_PER_PART, 1)
-        yield from (Setting(split_k, deepest) for split_k in _SPLITS if split_k <= most_parts)
+        for split_k, stages in product(_SPLITS, sorted(depths)):
+            if split_k <= most_parts and stages >= _MIN_STAGES:
+                yield Setting(split_k, stages)
 
     def workspace_bytes(self, setting: Setting, problem: Problem, device: DeviceClass) -> int:
         if setting.split_k == 1:
@@ -146,6 +156,7 @@ class HopperPersistent(HopperKernel):
         return LaunchPlan(
             source=self.source(
                 problem,
+                stages=spec.stages,
                 loader_registers=loader_registers,
                 math_registers=math_registers,
                 staging_bytes=staging_bytes if out_map else 0,
@@ -175,7 +186,7 @@ class HopperPersistent(HopperKernel):
 
     def _registers(self, problem: Problem) -> tuple[int, int]:
         """For a thread that loads and one that multiplies, out of those the block starts with."""
-        loader = 72 if copies_rows(problem) else 56 if self.weight_bits == 8 else 40
+        loader = 72 if copies_rows(problem) else 56 if problem.groups and problem.scaling else 40
         threads = self.math_threads + WARPGROUP_THREADS
         left = _REGISTERS_PER_SM // threads // 8 * 8 * threads - loader * WARPGROUP_THREADS
         return loader, left // self.math_threads // 8 * 8

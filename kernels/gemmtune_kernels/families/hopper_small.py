@@ -22,6 +22,7 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _PATCH_ELEMENTS = 16 * 8
 _DRIVER_BYTES_PER_BLOCK = 1024
 _MOST_RESIDENT_BLOCKS = 4
+_SPARE_REGISTERS = {16: 36, 8: 36, 4: 20}
 
 # Weight bits, token tiles, then each shape as (tile_n, tile_k, warpgroups, teams).
 _SHAPES = (
@@ -36,8 +37,9 @@ _SHAPES = (
     (4, (8, 16), ((64, 256, 1, 4),)),
     (4, (8, 16, 32), ((64, 128, 1, 1), (64, 256, 1, 2), (128, 128, 2, 1))),
     (4, (8, 16, 32), ((128, 256, 2, 1), (128, 256, 2, 2), (256, 128, 4, 1))),
+    (4, (24,), ((64, 128, 1, 1), (128, 128, 2, 1), (128, 256, 2, 1))),
     (4, (48, 64), ((64, 128, 1, 1), (128, 128, 2, 1), (192, 128, 3, 1), (256, 128, 4, 1))),
-    (4, (96, 128), ((128, 128, 2, 1), (192, 128, 3, 1))),
+    (4, (80, 96, 128), ((128, 128, 2, 1), (192, 128, 3, 1))),
 )
 
 
@@ -54,7 +56,7 @@ class HopperSmall(HopperKernel):
             for bits, token_tiles, shapes in _SHAPES
             for tile_m in token_tiles
             for tile_n, tile_k, warpgroups, teams in shapes
-            for scales_sums in ((0, 1) if bits == 4 and tile_m <= 16 else (0,))
+            for scales_sums in ((0, 1) if bits == 4 and tile_m <= 24 else (0,))
         ]
 
     @property
@@ -146,5 +148,6 @@ class HopperSmall(HopperKernel):
 
     def _most_resident_blocks(self, problem: Problem) -> int:
         """As many as leave each thread the registers it needs; the compiler is held to this."""
-        registers = max(self.mainloop_registers(problem) + (32 if problem.groups else 20), 56)
+        spare = _SPARE_REGISTERS[self.weight_bits] + (12 if problem.groups else 0)
+        registers = max(self.mainloop_registers(problem) + spare, 56)
         return min(blocks_that_fit(self._threads(problem), registers), _MOST_RESIDENT_BLOCKS)

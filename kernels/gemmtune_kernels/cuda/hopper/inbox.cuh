@@ -30,7 +30,8 @@ class Inbox {
       if (owner == rank_) {
         ptx::shared<Vector<float, 4>>(target) = {values[0], values[1], values[2], values[3]};
       } else {
-        ptx::send(ptx::in_block(target, owner), values, ptx::in_block(Ring::spare_barrier(), owner));
+        const SharedAddress barrier = ptx::in_block(Ring::spare_barrier(), owner);
+        ptx::send(ptx::in_block(target, owner), values, barrier);
       }
     }
   }

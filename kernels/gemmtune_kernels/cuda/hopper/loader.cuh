@@ -1,6 +1,7 @@
 // Fills the ring with one tile's operands, from whichever sources the problem needs.
 #pragma once
 #include "hopper/ring.cuh"
+#include "hopper/scale_source.cuh"
 #include "hopper/sources.cuh"
 #include "ptx/control.cuh"
 
@@ -21,8 +22,7 @@ DEVICE void prefetch_weights(const GemmArgs& args, const Tile& tile, KRange step
   constexpr u32 kLineBytes = 256;
   constexpr u32 kRuns = kInt4 ? kTileN / kStripRows : kTileN;  // Each is contiguous along k.
   constexpr u32 kRunStepBytes = kStageWeightBytes / kRuns;
-  // Packed weights need no tensor map, so there is less time to fill.
-  constexpr u32 kBudgetBytes = PREFETCH_BYTES;
+  constexpr u32 kBudgetBytes = kInt4 ? 8 << 10 : 32 << 10;  // Packed weights wait for no map.
   const u32 lines = (args.starts_early ? 64 << 10 : kBudgetBytes) / kLineBytes;
   const u32 run_bytes = kInt4 ? Blob::offset(1, 0, args.k) : args.k * (kBits<kTypeB> / 8);
   const u32 end = min(run_bytes, steps.end * kRunStepBytes);
@@ -32,7 +32,7 @@ DEVICE void prefetch_weights(const GemmArgs& args, const Tile& tile, KRange step
   for (u32 line = threadIdx.x; line < lines; line += kWarpgroupThreads) {
     const u32 row = tile.column + line % kRuns * (kTileN / kRuns);
     const u32 offset = steps.begin * kRunStepBytes + line / kRuns * kLineBytes;
-    if (row >= args.n || offset >= end) continue;
+    if (row >= args.n || offset + sizeof(u32) > end) continue;
     const char* run =
         kInt4 ? weights.base.ptr + u64(row / kStripRows) * run_bytes : weights.row(row);
     ptx::prefetch_256_bytes(run + offset, Ring::spare_words() + threadIdx.x * sizeof(u32));
@@ -46,25 +46,34 @@ class Loader {
                 const Tile& tile)
       : weights_(weight_map, args, tile),
         tokens_(token_map, args, tile),
-        scales_(token_map, args, tile) {}
+        scales_(token_map, args, tile),
+        copies_(loader_thread() < copying_threads(args)) {}
+
+  // Each of these reports to a stage's barrier, and so does the thread that drives TMA.
+  static DEVICE u32 copying_threads(const GemmArgs& args) {
+    return kFp8 ? Fp8Scales::copying_threads(args) : kCopyThreads;
+  }
 
   DEVICE void load(Ring& ring, KRange steps) const {
-    constexpr int kRequestedBytes = WeightSource::kRequestedBytes + TokenSource::kRequestedBytes;
+    const int bytes =
+        weights_.requested_bytes() + tokens_.requested_bytes() + scales_.requested_bytes();
     const bool drives_tma = warp_index() % 4 == kLoaderThreads / kWarpThreads - 1;
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_empty();
       if ((kCopyThreads == 0 || drives_tma) && ptx::elect_one()) {
-        ptx::arrive_expecting(ring.full_barrier(), kRequestedBytes);
+        ptx::arrive_expecting(ring.full_barrier(), bytes);
         weights_.request(ring.weights(), step, ring.full_barrier());
         tokens_.request(ring.tokens(), step, ring.full_barrier());
+        scales_.request(ring.scales(), step, ring.full_barrier());
       }
-      if (kCopiesRows || (kFp8 && !drives_tma)) {
+      if (copies_) {
         weights_.copy(ring.weights(), step);
         tokens_.copy(ring.tokens(), step);
         scales_.copy(ring.scales(), step);
         ptx::arrive_after_copies(ring.full_barrier());
       }
+      if (kCopyThreads > 0) __syncwarp();  // A lane that fell a lap behind would wait for ever.
     }
   }
 
@@ -80,4 +89,5 @@ class Loader {
   WeightSource weights_;
   TokenSource tokens_;
   ScaleSource scales_;
+  bool copies_;
 };

@@ -12,16 +12,15 @@ class Block {
  public:
   DEVICE void start(const Ring& ring, int warpgroup, int strip, int slab) {
     const StageOperands operands(ring, warpgroup);
+    load_scales(ring.scales() + slab * kScaleSlabBytes, warpgroup * kStrips + strip);
     pin_all(sums_);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kMmasPerSlab; ++i) operands.multiply(sums_, strip, slab, i, i);
     ptx::wgmma_commit();
-    load_scales(ring.scales() + slab * kScaleSlabBytes, warpgroup * kStrips + strip);
-    __syncwarp();  // One lane will release the stage for all.
   }
 
-  // The block's wgmmas must have been waited for.
+  // The block's wgmmas must have been waited for, which also brings the warp's lanes together.
   DEVICE void add_to(float (&total)[kMmaN / 2]) {
     pin_all(sums_);
 #pragma unroll
@@ -63,7 +62,7 @@ class Block {
 
 DEVICE void multiply_single_buffered(Ring& ring, int warpgroup, int steps, Sums& sums) {
   Block block;
-#pragma unroll 2
+#pragma unroll 4
   for (int step = 0; step < steps; ++step, ring.advance()) {
     wait_for_operands(ring);
 #pragma unroll

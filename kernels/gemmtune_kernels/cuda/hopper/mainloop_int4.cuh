@@ -49,7 +49,8 @@ DEVICE SharedAddress blob_address(const Ring& ring, int tile_strip, int blob) {
   return ring.weights() + (tile_strip * kBlobsPerStrip + blob) * Blob::kBytes;
 }
 
-DEVICE void issue(float (&sums)[kMmaN / 2], Fragments& weights, Operand tokens, int slab, bool add) {
+DEVICE void issue(float (&sums)[kMmaN / 2], Fragments& weights, Operand tokens, int slab,
+                  bool add) {
   ptx::wgmma_fence();
 #pragma unroll
   for (int i = 0; i < kMmasPerSlab; ++i) {
@@ -72,7 +73,8 @@ DEVICE void multiply_scaling_weights(Ring& ring, int warpgroup, int steps, Sums&
 #pragma unroll
     for (int unit = 0; unit < kSlabs * kStrips; ++unit) {
       const int slab = unit / kStrips, strip = unit % kStrips;
-      if (slab % 2 == 0) blobs[strip].load(blob_address(ring, warpgroup * kStrips + strip, slab / 2));
+      const SharedAddress blob = blob_address(ring, warpgroup * kStrips + strip, slab / 2);
+      if (slab % 2 == 0) blobs[strip].load(blob);
       blobs[strip].unpack(slab % 2, fragments[unit % 2]);
       issue(sums[strip], fragments[unit % 2], tokens, slab, step || slab);
       ptx::wgmma_wait<1>();

@@ -15,12 +15,13 @@ constexpr int kMathThreads = kMathWarps * kWarpThreads;
 constexpr int kThreads = kMathThreads + kWarpgroupThreads;
 
 constexpr int kLoaderRegisters = LOADER_REGISTERS, kMathRegisters = MATH_REGISTERS;
+constexpr int kStages = STAGES;
 constexpr int kStagingBytes = STAGING_BYTES;  // Zero where D does not suit TMA.
 constexpr int kFirstTurnBarrier = 1;
 
 DEVICE void load_tiles(const TensorMap& token_map, const TensorMap& weight_map,
                        const GemmArgs& args, TileQueue queue, WorkItem item) {
-  Ring ring(args.stages, kStagingBytes);
+  Ring ring(kStages, kStagingBytes);
   do {
     Loader(token_map, weight_map, args, item.tile).load(ring, item.steps);
   } while (queue.pop(item));
@@ -31,7 +32,7 @@ DEVICE void load_tiles(const TensorMap& token_map, const TensorMap& weight_map,
 DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, TileQueue queue,
                            WorkItem item, u32 warp) {
   const u32 team = warp / kTileWarps, tile_warp = warp % kTileWarps, warpgroup = tile_warp / 4;
-  Ring ring(args.stages, kStagingBytes);
+  Ring ring(kStages, kStagingBytes);
 #if STAGING_BYTES
   constexpr int kBytesPerWarp = kStagingBytes / kMathWarps;
   StagedStore<BOX_ROWS, BOX_COLUMNS, kBytesPerWarp> staged(
@@ -82,7 +83,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (ptx::elect_one()) {
     if (warp == kMathWarps) prefetch_maps(token_map, weight_map);
     if (warp == kMathWarps + 1 && kStagingBytes) ptx::prefetch_map(out_map);
-    if (warp < kMathWarps) Ring::init_barriers(args.stages, warp, kMathWarps);
+    if (warp < kMathWarps) {
+      Ring::init_barriers(kStages, Loader::copying_threads(args), warp, kMathWarps);
+    }
   }
   if (kMulticastBlocks > 1) ptx::cluster_arrive();
   ptx::let_next_kernel_start();

@@ -28,10 +28,10 @@ class Ring {
         stage_(first_stage) {}
 
   // A warp sets up barriers one at a time, so one thread from each of several shares the work.
-  static DEVICE void init_barriers(u32 stages, u32 warp, u32 warps) {
+  static DEVICE void init_barriers(u32 stages, u32 copying_threads, u32 warp, u32 warps) {
 #pragma unroll 1
     for (u32 stage = warp; stage < stages; stage += warps) {
-      ptx::init_barrier(full_barrier(stage), 1 + kCopyThreads);
+      ptx::init_barrier(full_barrier(stage), 1 + copying_threads);
       ptx::init_barrier(empty_barrier(stage), kTileWarps * kMulticastBlocks);
     }
     ptx::publish_barriers();

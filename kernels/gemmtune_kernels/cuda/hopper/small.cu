@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
   if (warp < 4) prefetch_weights(args, tile, steps);
   if (ptx::elect_one()) {
     if (kClustered && warp == kMathWarps - 1) inbox.init_barrier();
-    Ring::init_barriers(args.stages, warp, kMathWarps);
+    Ring::init_barriers(args.stages, Loader::copying_threads(args), warp, kMathWarps);
   }
   ptx::named_sync(kBarriersReady, kThreads);
   if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();

@@ -1,5 +1,5 @@
 // The ways in which one tile's operands reach a stage. Each source has two halves: `request`,
-// which one thread calls to start `kRequestedBytes` of TMA, and `copy`, which `kCopyThreads` call.
+// which one thread calls to start `requested_bytes` of TMA, and `copy`, which many call.
 #pragma once
 #include "hopper/geometry.cuh"
 #include "ptx/cluster.cuh"
@@ -18,9 +18,9 @@ DEVICE ptx::L2Policy weight_policy(const Tile& tile) {
 }
 
 struct Source {
-  static constexpr int kRequestedBytes = 0;
   DEVICE Source() {}
   DEVICE Source(const TensorMap&, const GemmArgs&, const Tile&) {}
+  DEVICE int requested_bytes() const { return 0; }
   DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {}
   DEVICE void copy(SharedAddress target, int step) const {}
 };
@@ -28,7 +28,6 @@ struct Source {
 // Rows of a tensor map. Each of `kSharers` blocks fetches its share of them for all.
 template <int kRows, int kSharers>
 struct BoxSource : Source {
-  static constexpr int kRequestedBytes = kSlabs * kRows * kSlabRowBytes;
   static constexpr int kShareRows = kRows / kSharers;
   static_assert(kShareRows % 8 == 0, "a share must be whole swizzle patterns");
 
@@ -41,6 +40,8 @@ struct BoxSource : Source {
         share_start(kSharers > 1 ? ptx::cluster_rank() * kShareRows : 0),
         row(first_row + share_start),
         policy(policy) {}
+
+  DEVICE int requested_bytes() const { return kSlabs * kRows * kSlabRowBytes; }
 
   DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {
 #pragma unroll
@@ -126,7 +127,6 @@ struct CopiedWeights : CopiedSource<kTileN, false> {
 struct WeightBlobs : Source {
   static constexpr int kTileStrips = kTileN / kStripRows;
   static constexpr int kStripBytes = kBlobsPerStrip * Blob::kBytes;
-  static constexpr int kRequestedBytes = kTileStrips * kStripBytes;
 
   const char* strips[kTileStrips > 0 ? kTileStrips : 1];
   ptx::L2Policy policy;
@@ -141,54 +141,13 @@ struct WeightBlobs : Source {
     }
   }
 
+  DEVICE int requested_bytes() const { return kTileStrips * kStripBytes; }
+
   DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {
 #pragma unroll
     for (int i = 0; i < kTileStrips; ++i) {
       ptx::load_bytes(target + i * kStripBytes, strips[i] + step * kStripBytes, kStripBytes,
                       barrier, policy);
-    }
-  }
-};
-
-// FP8 scales. Copying them takes any strides, gathered rows and unpadded groups.
-struct Fp8Scales : Source {
-  static constexpr int kThreads = kCopiesRows ? kWarpgroupThreads : kWarpThreads;
-  static constexpr int kPasses = (kTileM + kThreads - 1) / kThreads;
-
-  const GemmArgs& args;
-  int token_offsets[kPasses];
-  const float* weight_scales;
-
-  DEVICE Fp8Scales(const TensorMap&, const GemmArgs& args, const Tile& tile) : args(args) {
-    const int thread = loader_thread();
-    const auto tokens = args.tokens(tile.group);
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = min(tile.row + pass * kThreads + thread, tile.group_rows - 1);
-      const int token = tokens.indices ? tokens.indices[row] : tile.group_start + row;
-      token_offsets[pass] = token * args.u.row_stride;
-    }
-    const int run_start = tile.column + thread / kScalesPerRun * kScaleRunRows;
-    const int row = run_start + thread % kScalesPerRun * kGateInterleave;
-    weight_scales = args.v.at(tile.group, weight_scale_row(min(row, args.n - 1)), 0);
-  }
-
-  DEVICE void copy(SharedAddress target, int step) const {
-    target += loader_thread() * sizeof(float);
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab, target += kScaleSlabBytes) {
-      const int k_block = kSlabs > 1 ? min(step * kSlabs + slab, (args.k - 1) / kFp8Block) : step;
-      const float* token_scales = args.u.at(0, 0, k_block);
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (kTileM % kThreads && pass * kThreads + loader_thread() >= kTileM) break;
-        ptx::copy_async<4>(target + pass * kThreads * sizeof(float),
-                           token_scales + token_offsets[pass]);
-      }
-      if (kScaling == Scaling::kBlock && loader_thread() < kWeightScales) {
-        ptx::copy_async<4>(target + kTileM * sizeof(float),
-                           weight_scales + k_block * args.v.k_stride);
-      }
     }
   }
 };

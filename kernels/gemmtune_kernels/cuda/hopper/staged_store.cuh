@@ -31,7 +31,8 @@ class StagedStore {
         const int block = i + lane_index() / 8 % 2;
         const int row = WarpFragment::block_row(block) + lane_index() % 8;
         const int offset = row * kRowBytes + WarpFragment::block_out_column(block) * 2;
-        ptx::store_matrices<kTransposed>(buffer + swizzled<kRowBytes>(offset), pairs[i], pairs[i + 1]);
+        const SharedAddress target = buffer + swizzled<kRowBytes>(offset);
+        ptx::store_matrices<kTransposed>(target, pairs[i], pairs[i + 1]);
       }
       ptx::fence_for_async_reads();
       __syncwarp();
@@ -49,8 +50,9 @@ class StagedStore {
   static constexpr int kRowBytes = kBoxColumns * 2;
   static constexpr int kBoxBytes = kBoxRows * kRowBytes;
   static constexpr int kBlocksPerBox = kBoxRows * kBoxColumns / 64;
-  static constexpr int kBuffers = kBytesPerWarp / kBoxBytes < 8 ? kBytesPerWarp / kBoxBytes : 8;
-  static_assert(kBuffers > 0 && kBlocksPerBox % 2 == 0 && WarpFragment::kBlocks % kBlocksPerBox == 0);
+  static constexpr int kBuffers = kBytesPerWarp / kBoxBytes < 16 ? kBytesPerWarp / kBoxBytes : 16;
+  static_assert(kBuffers > 0 && kBlocksPerBox % 2 == 0);
+  static_assert(WarpFragment::kBlocks % kBlocksPerBox == 0);
 
   DEVICE SharedAddress take_buffer() {
     if (lane_index() == 0) ptx::wait_for_store_reads<kBuffers - 1>();
@@ -74,7 +76,8 @@ class StagedStore {
     if (chunk_column >= (kGated ? args_.n / 2 : args_.n)) return;
 #pragma unroll 1
     for (int at = lane_index() * sizeof(Chunk); at < rows * kRowBytes; at += 32 * sizeof(Chunk)) {
-      char* line = args_.d.ptr + row_offset_bytes<kTypeD>(first_row + at / kRowBytes, args_.d.stride);
+      const int row = first_row + at / kRowBytes;
+      char* line = args_.d.ptr + row_offset_bytes<kTypeD>(row, args_.d.stride);
       *reinterpret_cast<Chunk*>(line + chunk_column * 2) =
           ptx::shared<Chunk>(buffer + swizzled<kRowBytes>(at));
     }

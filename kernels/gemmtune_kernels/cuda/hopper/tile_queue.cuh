@@ -60,7 +60,7 @@ DEVICE bool gather_parts(const GemmArgs& args, const WorkItem& item, int tile_wa
   const auto quads = [&](int part) {
     return reinterpret_cast<Quad*>(args.partial_sums()) + slot(part) * kQuads * 32 + lane_index();
   };
-  const auto own = [&](int quad) { return sums[quad / kQuadsPerStrip] + quad % kQuadsPerStrip * 4; };
+  const auto own = [&](int q) { return sums[q / kQuadsPerStrip] + q % kQuadsPerStrip * 4; };
 
 #pragma unroll
   for (int q = 0; q < kQuads; ++q) {

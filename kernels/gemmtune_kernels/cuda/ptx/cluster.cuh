@@ -24,7 +24,8 @@ DEVICE SharedAddress in_block(SharedAddress address, int rank) {
 // Stores 16 bytes in another block and counts them on a barrier there. Both come from `in_block`.
 DEVICE void send(SharedAddress target, const float* values, SharedAddress barrier) {
   asm volatile(
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [%0], {%1, %2, %3, %4}, [%5];"
       :: "r"(target), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier)
       : "memory");
 }

@@ -27,7 +27,8 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
 #define TEXT(MACRO) TEXT_OF(MACRO)
 #define FIRST_NAMES(A, B, C, D) "%" #A ", %" #B ", %" #C ", %" #D
 #define NEXT_NAMES(A, B, C, D) ", " FIRST_NAMES(A, B, C, D)
-#define BIND(A, B, C, D) , "+f"(sums[A - 6]), "+f"(sums[B - 6]), "+f"(sums[C - 6]), "+f"(sums[D - 6])
+#define BIND(A, B, C, D) \
+  , "+f"(sums[A - 6]), "+f"(sums[B - 6]), "+f"(sums[C - 6]), "+f"(sums[D - 6])
 
 // Inputs are bound as outputs, since only that numbers them before the accumulators.
 #define WGMMA(K_AND_TYPES, A_OPERAND, MODIFIERS, ...)                                        \
