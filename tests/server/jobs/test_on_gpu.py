@@ -8,7 +8,6 @@ from gemmtune._wire_results import decode_result
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.jobs.gpus import GpuSlot, local_gpus
-from gemmtune_server.jobs.runner import MAX_CROWDED_RETRIES
 from gemmtune_server.jobs.settings import WorkerSettings
 from gemmtune_server.jobs.supervisor import Supervisor
 from tests.server.jobs.harness import finish, on_sqlite, stored, submit
@@ -46,7 +45,10 @@ def test_wrong_faulting_and_overrunning_kernels_are_recorded_and_the_job_goes_on
     with Supervisor(jobs.database.url, [gpu], settings) as supervisor:
         supervisor.wait_ready()
         devices = [parse_device(jobs.workers()[0].device_class)]
-        job = finish(jobs, submit(jobs, [*problems.values(), too_large], devices=devices))
+        job = finish(
+            jobs,
+            submit(jobs, [*problems.values(), too_large], devices=devices, families=("portable",)),
+        )
 
     *tuned, refused = jobs.tasks(job.id)
     assert [(task.state, task.reason) for task in tuned] == [("tuned", "")] * 3
@@ -57,5 +59,4 @@ def test_wrong_faulting_and_overrunning_kernels_are_recorded_and_the_job_goes_on
         (rogue,) = (each for each in result.candidates if str(each.spec) == swap["subject"])
         assert (rogue.fate, bool(rogue.reason)) == (fates[action], True), rogue
         assert result.spec != rogue.spec
-    # On a GPU that other tests share, a task may be requeued and so meet its rogue again.
-    assert 2 <= jobs.workers()[0].child_restarts <= 2 * (1 + MAX_CROWDED_RETRIES)
+    assert jobs.workers()[0].child_restarts == 2

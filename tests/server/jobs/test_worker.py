@@ -61,14 +61,14 @@ def test_one_child_tunes_task_after_task_and_hears_what_comes_next(served):
 def test_a_bad_candidate_costs_one_restart_and_is_recorded(served, action, fate, reason):
     jobs, script = served
     problem, following = layer(1, 2)
-    script.order(problem, action, None)
+    script.order(problem, action, "busy", None)
     assert finish(jobs, submit(jobs, [problem, following])).state == "succeeded"
 
     result = decode_result(stored(jobs, problem)[0])
     (casualty,) = (candidate for candidate in result.candidates if candidate.fate == fate)
     assert str(casualty.spec) == script.events("culprit")[-1]["subject"] != str(result.spec)
     assert reason in casualty.reason
-    first, second, third = script.events("try", problem) + script.events("try", following)
+    first, second, _, third = script.events("try", problem) + script.events("try", following)
     assert first["child"] != second["child"] == third["child"]
     assert first["worker"] == third["worker"]
     assert script.events("self_test")[-1]["child"] == second["child"]
