@@ -8,7 +8,7 @@ from gemmtune_kernels.cost import Work, token_tiles
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, DType
 from gemmtune_kernels.families.kernel import Kernel, Setting, packed_group_size
-from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Scaling, Striding
+from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Order, Scaling, Striding
 from gemmtune_kernels.plan import COUNTER_BYTES, Grid, LaunchPlan, ceil_div, round_up
 from gemmtune_kernels.problem import FP8_BLOCK, Problem
 from gemmtune_kernels.spec import LaunchSpec
@@ -19,8 +19,8 @@ _MIN_STAGES, _MAX_STAGES = 3, 8
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _WAVES_OF_PARTS = 3
 """The last wave of tiles is split into at most so many waves, which bounds the workspace."""
-_CROWDED_SUMS_PER_THREAD, _CROWDED_GATHERED_ROWS = 128, 4
-"""With so many sums a thread is near its 255 registers, and can keep only so many indices."""
+_CROWDED_SUMS_PER_THREAD, _CROWDED_TOKEN_COPIES = 128, 4
+"""With so many sums a thread is near its 255 registers, and can keep only so many addresses."""
 _QUANTISED_TILE_N, _QUANTISED_TILE_K = 64, 128
 
 
@@ -84,8 +84,9 @@ class Portable(Kernel):
             if narrowest < MAX_ALIGNMENT_BYTES:
                 yield f"it has no registers left for operands aligned to {narrowest} bytes"
             token_copies = self._token_stage_bytes // MAX_ALIGNMENT_BYTES // self._threads
-            if problem.a_striding is Striding.INDEXED and token_copies > _CROWDED_GATHERED_ROWS:
-                yield "it has no registers left for the indices of gathered rows"
+            plain_rows = problem.a_order is Order.ROW and problem.a_striding is not Striding.INDEXED
+            if token_copies > _CROWDED_TOKEN_COPIES and not plain_rows:
+                yield "it has no registers left for gathered rows or a column-major A"
 
     def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
         yield Setting()

@@ -83,13 +83,15 @@ class Mainloop {
   }
 
   DEVICE void multiply(Sums& sums, int slice) {
-    for_each_quad([&](int i, int j, int half) {
+#pragma unroll
+    for (int quad = 0; quad < kFragmentsM * kFragmentsN * 2; ++quad) {
+      const int i = quad / 2 / kFragmentsN, j = quad / 2 % kFragmentsN, half = quad % 2;
       const auto& a = token_fragments_[slice % 2][i];
       const u32* b = weight_fragments_[slice % 2][j] + 2 * half;
       if constexpr (kScaling == Scaling::kBlock) {
         auto& unscaled = block_sums_[i][j][half];
         ptx::mma<kTypeA>(unscaled, a, b[0], b[1]);
-        if ((slice + 1) % Weights::kSlicesPerBlock != 0) return;
+        if ((slice + 1) % Weights::kSlicesPerBlock != 0) continue;
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           sums[i][j][half][e] = fmaf(unscaled[e], weights_.scale(j, half), sums[i][j][half][e]);
@@ -98,7 +100,7 @@ class Mainloop {
       } else {
         ptx::mma<kTypeA>(sums[i][j][half], a, b[0], b[1]);
       }
-    });
+    }
   }
 
   Tokens tokens_;

@@ -34,6 +34,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
   const KRange steps = split_range(ceil_div(args.k, kTileK), own.parts, own.part);
   Mainloop<Weights>(args, tile, steps).accumulate(sums);
 
-  if (own.parts > 1 && !add_parts(sums, args, own, tile.group_rows - tile.row)) return;
+  if (own.parts > 1 && !add_parts(sums, args, own)) return;
   TileWriter(args, tile).write(sums);
 }

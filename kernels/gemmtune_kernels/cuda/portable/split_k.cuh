@@ -26,25 +26,23 @@ DEVICE Assignment assign_block(u32 split_k) {
 }
 
 // Every part leaves its sums in the workspace. The last to arrive adds them all, in the order of
-// k and so to the same bits every time, and is the only one to return true. `rows` are in use.
-DEVICE bool add_parts(Sums& sums, const GemmArgs& args, const Assignment& own, int rows) {
+// k and so to the same bits every time, and is the only one to return true.
+DEVICE bool add_parts(Sums& sums, const GemmArgs& args, const Assignment& own) {
   using Quad = Vector<float, 4>;
   constexpr int kQuads = sizeof(Sums) / sizeof(Quad);
-  const auto share_of = [&](int part) {
+  const auto held = [&](int q) { return sums[q / 2 / kFragmentsN][q / 2 % kFragmentsN][q % 2]; };
+  const auto stored = [&](int part, int q) {
     const i64 block = own.slot * args.split_k + part;
-    return reinterpret_cast<Quad*>(args.partial_sums()) + block * kQuads * kThreads + threadIdx.x;
+    Quad* share = reinterpret_cast<Quad*>(args.partial_sums()) + block * kQuads * kThreads;
+    return share + threadIdx.x + q * kThreads;
   };
-  const auto place = [](int i, int j, int half) {
-    return ((i * kFragmentsN + j) * 2 + half) * kThreads;
-  };
-  const int first_row = warp_row() + lane_index() / 4;
-  const auto in_use = [&](int i) { return first_row + i * kBandRows < rows; };
 
-  for_each_quad([&](int i, int j, int half) {
-    float* quad = sums[i][j][half];
-    if (in_use(i)) share_of(own.part)[place(i, j, half)] = {{quad[0], quad[1], quad[2], quad[3]}};
+#pragma unroll
+  for (int q = 0; q < kQuads; ++q) {
+    float* quad = held(q);
+    *stored(own.part, q) = {{quad[0], quad[1], quad[2], quad[3]}};
     quad[0] = quad[1] = quad[2] = quad[3] = 0.0f;
-  });
+  }
 
   int& arrivals = ptx::shared<int>(ptx::shared_base());
   __syncthreads();
@@ -53,20 +51,22 @@ DEVICE bool add_parts(Sums& sums, const GemmArgs& args, const Assignment& own, i
   if (arrivals < args.split_k) return false;
   if (threadIdx.x == 0) args.counters()[own.slot] = 0;
 
-  // A trip to L2 is slow, so small tiles fetch several parts at once.
-  constexpr int kPartsAtOnce = ceil_div(16, kQuads);
+  // A trip to L2 is slow, so each fetches all that the spare registers hold: several parts of a
+  // small tile, or a piece of one part of a large one.
+  constexpr int kTripLoads = 16;
+  constexpr int kTripParts = ceil_div(kTripLoads, kQuads), kTripQuads = kTripLoads / kTripParts;
+#pragma unroll
+  for (int first_quad = 0; first_quad < kQuads; first_quad += kTripQuads) {
 #pragma unroll 1
-  for (int first = 0; first < args.split_k; first += kPartsAtOnce) {
+    for (int first_part = 0; first_part < args.split_k; first_part += kTripParts) {
 #pragma unroll
-    for (int other = first; other < first + kPartsAtOnce; ++other) {
-      for_each_quad([&](int i, int j, int half) {
+      for (int load = 0; load < kTripLoads; ++load) {
+        const int part = first_part + load / kTripQuads, q = first_quad + load % kTripQuads;
         Quad quad = {};
-        if (other < args.split_k && in_use(i)) {
-          quad = ptx::load_from_l2(share_of(other)[place(i, j, half)].values);
-        }
+        if (part < args.split_k) quad = ptx::load_from_l2(stored(part, q)->values);
 #pragma unroll
-        for (int e = 0; e < 4; ++e) sums[i][j][half][e] += quad[e];
-      });
+        for (int e = 0; e < 4; ++e) held(q)[e] += quad[e];
+      }
     }
   }
   return true;

@@ -28,13 +28,3 @@ using WeightFragments = u32[kFragmentsN][4];
 
 // A thread's share of the tile's sums, by fragment row, fragment column and half of its columns.
 using Sums = float[kFragmentsM][kFragmentsN][2][4];
-
-// Calls `visit(i, j, half)` for each group of four in `Sums`.
-template <class Visitor>
-DEVICE void for_each_quad(Visitor visit) {
-#pragma unroll
-  for (int i = 0; i < kFragmentsM; ++i) {
-#pragma unroll
-    for (int j = 0; j < 2 * kFragmentsN; ++j) visit(i, j / 2, j % 2);
-  }
-}
