@@ -42,13 +42,20 @@ class Work(NamedTuple):
     serial_ops_per_step: float = 1
     """Operations that one warp must finish, one after another, in each step."""
     overlaps_epilogue: bool = False
+    parts_weight_readers: bool = False
+    """Whether blocks that read the same weights lie far apart, and so fetch them twice."""
+
+    def usable_sms(self, device: DeviceClass) -> int:
+        """A cluster lies within one group of SMs, and few groups divide by more than two."""
+        return device.sm_count if self.cluster <= 2 else ceil_div(device.sm_count * 10, 11)
 
     def waves(self, device: DeviceClass) -> int:
-        return ceil_div(self.items, device.sm_count * self.resident_blocks)
+        return ceil_div(self.items, self.usable_sms(device) * self.resident_blocks)
 
 
 class Bottlenecks(NamedTuple):
     dram: float
+    dram_again: float
     tensor_cores: float
     shared_memory: float
     l2: float
@@ -71,7 +78,7 @@ class Overheads(NamedTuple):
 
 
 PRIOR = (
-    Bottlenecks(1.1, 1.3, 1.0, 1.0, 0.6, 0.8, 0.03),
+    Bottlenecks(1.1, 1.0, 1.3, 1.0, 1.0, 0.6, 0.8, 0.03),
     Overheads(2.5, 0.3, 0.05, 0.005, 0.05, 0.05, 1.0, 0.6, 0.1, 0.1),
 )
 """Weights from first principles: where the fit starts, and what an unfitted family gets."""
@@ -80,17 +87,18 @@ PRIOR = (
 def demands(work: Work, problem: Problem, device: DeviceClass) -> tuple[Bottlenecks, Overheads]:
     """Microseconds at nominal rates where the device has one, and plain counts elsewhere."""
     waves = work.waves(device)
-    busiest_sm_items = ceil_div(work.items, device.sm_count)
+    busiest_sm_items = ceil_div(work.items, work.usable_sms(device))
     busiest_sm_steps = busiest_sm_items * work.steps
     mean_sm_steps = work.items * work.steps / device.sm_count
-    flops_us = work.flops_per_step * device.sm_count / _flops_per_us(problem, device)
+    flops_us = work.flops_per_step * device.sm_count / flops_per_us(problem, device)
     shared_us = work.shared_bytes_per_step / (_SHARED_BYTES_PER_CYCLE * device.clock_mhz)
     load_us = work.load_bytes_per_step / (_L2_BYTES_PER_SM_CYCLE * device.clock_mhz)
     tile_kilo_elements = work.tile_elements / 1024
     is_split = work.split_k > 1
     return (
         Bottlenecks(
-            dram=_dram_us(problem, device),
+            dram=dram_us(problem, device),
+            dram_again=dram_us(problem, device) * work.parts_weight_readers,
             tensor_cores=busiest_sm_steps * flops_us,
             shared_memory=busiest_sm_steps * shared_us,
             l2=mean_sm_steps * load_us,
@@ -137,7 +145,7 @@ def model_name(family: str, problem: Problem) -> str:
 def roofline_us(problem: Problem, device: DeviceClass) -> float:
     """The least time that the device's nominal memory and tensor-core rates allow."""
     flops = 2 * problem.batch * problem.m * problem.n * problem.k
-    return max(_dram_us(problem, device), flops / _flops_per_us(problem, device))
+    return max(dram_us(problem, device), flops / flops_per_us(problem, device))
 
 
 def groups_in_use(problem: Problem) -> float:
@@ -154,7 +162,7 @@ def token_tiles(problem: Problem, tile_m: int) -> int:
     return round(max(used, problem.m / tile_m + used / 2))
 
 
-def _dram_us(problem: Problem, device: DeviceClass) -> float:
+def dram_us(problem: Problem, device: DeviceClass) -> float:
     p = problem
     bits = (
         p.m * p.k * p.a_dtype.bits
@@ -164,7 +172,7 @@ def _dram_us(problem: Problem, device: DeviceClass) -> float:
     return p.batch * bits / 8 / (device.bandwidth_gbps * 1e3)
 
 
-def _flops_per_us(problem: Problem, device: DeviceClass) -> float:
+def flops_per_us(problem: Problem, device: DeviceClass) -> float:
     speed = {Element.E4M3: 2.0, Element.FP32: 0.5}.get(problem.a_dtype, 1.0)
     return device.dense_tflops * 1e6 * speed
 

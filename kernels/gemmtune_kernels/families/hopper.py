@@ -104,6 +104,7 @@ class HopperKernel(Kernel):
             (weight_bytes, token_bytes) if self.transposed else (token_bytes, weight_bytes)
         )
         strips = self.tile_m * self.tile_n // self.mma_n // STRIP_ROWS
+        relief = 0.8 if self.scales_sums or self.double_buffered else 1
         return Work(
             items=self.tiles(problem),
             resident_blocks=1,
@@ -113,7 +114,8 @@ class HopperKernel(Kernel):
             shared_bytes_per_step=first_bytes + strips * second_bytes,
             steps_in_flight=stages - 1,
             tile_elements=self.tile_m * self.tile_n,
-            serial_ops_per_step=strips / self.warpgroups * self.tile_k / 64,
+            serial_ops_per_step=strips / self.warpgroups * self.tile_k / 64 * relief,
+            parts_weight_readers=along_n > 1 and problem.m > self.tile_m * max(problem.groups, 1),
         )
 
     def operand_maps(self, problem: Problem) -> tuple[TensorMap | None, TensorMap | None]:
