@@ -71,13 +71,21 @@ def _opened(db: str | None, *, create: bool = False) -> "Iterator[Database]":
     from gemmtune_server.store.database import OUTAGES, Database, describe
     from gemmtune_server.store.errors import DatabaseUnavailable
 
-    if not create and (missing := missing_file(Database(database_url(db)))):
-        raise BadOptions(f"there is no database at {missing}")
+    if not create:
+        require_existing(db)
     with Database.open(database_url(db)) as database:
         try:
             yield database
         except OUTAGES as error:
             raise DatabaseUnavailable(f"{database}: {describe(error)}") from None
+
+
+def require_existing(db: str | None) -> None:
+    """For commands to which a misspelt path must not look like an empty database."""
+    from gemmtune_server.store.database import Database
+
+    if missing := missing_file(Database(database_url(db))):
+        raise BadOptions(f"there is no database at {missing}")
 
 
 def missing_file(database: "Database") -> Path | None:

@@ -8,7 +8,6 @@ from importlib import metadata
 import typer
 
 from gemmtune import Client
-from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.errors import GemmtuneError, NoGpu
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.cli import output
@@ -16,6 +15,7 @@ from gemmtune_server.cli.connection import Target, database_url
 from gemmtune_server.cli.database import missing_file
 from gemmtune_server.cli.launch_check import launch_and_check
 from gemmtune_server.cli.options import Json
+from gemmtune_server.cli.progress import served_devices
 
 _SMALL_PROBLEM = Problem(17, 256, 512)
 
@@ -93,9 +93,7 @@ def _launch() -> str:
 
 def _service(target: Target) -> str:
     with target.connect() as client:
-        pages = client.service.pages("ListWorkers", pb.ListWorkersRequest())
-        states = [worker.state for page in pages for worker in page.workers]
-    working = sum(state in (pb.WORKER_STATE_IDLE, pb.WORKER_STATE_BUSY) for state in states)
+        working = len(served_devices(client))
     return f"{target.server} answers, and has {output.plural(working, 'live worker')}"
 
 

@@ -44,7 +44,9 @@ def show(job_id: JobId, target: Target, as_json: Json = False) -> None:
     """Show each of a job's problems, with its winner or its reason."""
     with target.connect() as client:
         job = client.job(job_id)
-        progress.report(job.status(), list(job.tasks()), as_json)
+        status = job.status()
+        progress.report(status, list(job.tasks()), as_json)
+        progress.warn_if_waiting(client, status)
 
 
 def watch(job_id: JobId, target: Target, as_json: Json = False) -> None:
@@ -59,13 +61,13 @@ def watch(job_id: JobId, target: Target, as_json: Json = False) -> None:
 def cancel(job_id: JobId, target: Target, as_json: Json = False) -> None:
     """Stop a job's tasks, but for those that another job also wants."""
     with target.connect() as client:
-        progress.announce(client.job(job_id).cancel(), as_json)
+        progress.announce(client, client.job(job_id).cancel(), as_json)
 
 
 def retry(job_id: JobId, target: Target, as_json: Json = False) -> None:
     """Queue a job's failed and cancelled tasks again."""
     with target.connect() as client:
-        progress.announce(client.job(job_id).retry(), as_json)
+        progress.announce(client, client.job(job_id).retry(), as_json)
 
 
 def list_workers(target: Target, as_json: Json = False) -> None:

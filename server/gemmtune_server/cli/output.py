@@ -63,7 +63,9 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     terminal = console()
     if not terminal.is_terminal:
         terminal.width = _UNWRAPPED_WIDTH
-    terminal.print(table)
+    with terminal.capture() as capture:
+        terminal.print(table)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()), flush=True)
 
 
 def microseconds(time_us: float | None) -> str:

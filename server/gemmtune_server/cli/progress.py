@@ -8,6 +8,7 @@ from datetime import timedelta
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from gemmtune import Client
 from gemmtune._wire import decode_problem, decode_spec
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.context import Context
@@ -24,13 +25,13 @@ _COUNTS = ("tuned", "skipped", "failed", "cancelled", "running", "queued")
 
 def follow(session: Session, job: pb.Job) -> pb.Job:
     """Shows a job's progress until it ends, and returns it as it ended."""
-    announced: set[str] = set()
+    awaited: list[str] = []
     try:
         with _meter(job) as show:
             for status in _statuses(session, job):
-                for device in set(status.waiting_for) - announced:
-                    output.warn(f"No worker serves {device}. The job waits for one.")
-                    announced.add(device)
+                if status.waiting_for != awaited:
+                    awaited = list(status.waiting_for)
+                    warn_if_waiting(session.client, status)
                 show(status)
     except KeyboardInterrupt:
         if session.check_workers:  # They are leaving, and the job would hold up the next one.
@@ -91,7 +92,22 @@ def summary(job: pb.Job) -> str:
     return f"Job {job.id} {state}: {words.replace('skipped', 'needed no tuning')}."
 
 
-def announce(job: pb.Job, as_json: bool) -> None:
+def served_devices(client: Client) -> list[str]:
+    """The class of each worker that takes tasks."""
+    pages = client.service.pages("ListWorkers", pb.ListWorkersRequest())
+    live = (pb.WORKER_STATE_IDLE, pb.WORKER_STATE_BUSY)
+    return [worker.device for page in pages for worker in page.workers if worker.state in live]
+
+
+def warn_if_waiting(client: Client, job: pb.Job) -> None:
+    if job.waiting_for:
+        served = ", ".join(sorted(set(served_devices(client))))
+        others = f" There are workers for {served}." if served else ""
+        output.warn(f"No worker serves {', '.join(job.waiting_for)}, so the job waits.{others}")
+
+
+def announce(client: Client, job: pb.Job, as_json: bool) -> None:
+    warn_if_waiting(client, job)
     if as_json:
         output.print_json(job)
     else:

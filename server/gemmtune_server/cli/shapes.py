@@ -99,7 +99,7 @@ def shapes(workloads: Workloads, as_json: Json = False) -> None:
     for problems in alike.values():
         first = problems[0]
         names = {name: None for problem in problems for name in workload.layers[problem]}
-        sizes = " ".join(str(problem.m) for problem in problems)
+        sizes = " ".join(map(str, sorted(problem.m for problem in problems)))
         rows.append((", ".join(names), first.n, first.k, str(first).partition(" ")[2], sizes))
     print_table(("layer", "n", "k", "dtype", "m"), rows)
     warn(f"{plural(len(workload.layers), 'problem')}, {len(workload.skipped):,} skipped")

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.database import require_existing
 from gemmtune_server.cli.options import Device, Json
 from gemmtune_server.cli.output import plural, print_json, say
 
@@ -17,6 +18,8 @@ def export_snapshot(
     as_json: Json = False,
 ) -> None:
     """Write the best results and the pins to a snapshot."""
+    if not target.remote:
+        require_existing(target.db)
     with target.connect(device=target.device_or_replayed(device)) as client:
         count = client.export_snapshot(file)
     if as_json:

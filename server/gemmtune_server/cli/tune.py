@@ -12,9 +12,8 @@ from gemmtune_server.cli import options, progress
 from gemmtune_server.cli.connection import Target
 from gemmtune_server.cli.options import BadOptions, comma_separated, option
 from gemmtune_server.cli.shapes import Workloads
+from gemmtune_server.jobs.request import MAX_PRIORITY
 from gemmtune_server.workloads import Workload
-
-_MAX_PRIORITY = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class JobOptions:
     stale: Annotated[bool, option("--stale", "Also tune whatever has a stale result.")] = False
     environment: options.Environment = None
     priority: Annotated[
-        int, option("--priority", "Higher runs sooner.", min=-_MAX_PRIORITY, max=_MAX_PRIORITY)
+        int, option("--priority", "Higher runs sooner.", min=-MAX_PRIORITY, max=MAX_PRIORITY)
     ] = 0
     labels: options.Labels = None
     idempotency_key: Annotated[
@@ -78,7 +77,7 @@ def tune(
             request.devices.extend(_local_classes())  # The database may know others too.
         job = session.client.service.call("SubmitJob", request).job
         if not wait:
-            progress.announce(job, as_json)
+            progress.announce(session.client, job, as_json)
             return
         job = progress.follow(session, job)
         progress.report(job, list(session.client.job(job.id).tasks()), as_json, workload.layers)

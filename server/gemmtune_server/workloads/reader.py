@@ -26,6 +26,7 @@ def read_workloads(names: Iterable[str], options: Options) -> Workload:
 def _read(name: str, options: Options, workload: Workload) -> None:
     if SHAPE.fullmatch(name):
         workload.add(parse_shape(name, options.dtype or DType.BF16))
+        _note_unused(name, options, workload, m=options.m)
         return
     path = Path(name)
     if not name or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name.)
@@ -46,7 +47,20 @@ def _read(name: str, options: Options, workload: Workload) -> None:
         shape_list.read_json(document, name, options, workload)
     elif tunableop.is_tunableop(text):
         tunableop.read_tunableop(text, name, workload)
+        _note_unused(name, options, workload, m=options.m, dtype=options.dtype)
+        return
     else:
         shape_list.read_table(text, name, options, workload)
-    if max(options.tensor_parallel, options.expert_parallel) > 1:
-        workload.note(name, "only models are sharded; its shapes are taken as they are")
+    _note_unused(name, options, workload)
+
+
+def _note_unused(name: str, options: Options, workload: Workload, **others: object) -> None:
+    """Names the options that were given, but mean nothing to a workload that is no model."""
+    usual = Options()
+    given = others | {
+        "tp": options.tensor_parallel != usual.tensor_parallel,
+        "ep": options.expert_parallel != usual.expert_parallel,
+        "max-tokens": options.max_tokens != usual.max_tokens,
+    }
+    if flags := [f"--{flag}" for flag, value in given.items() if value]:
+        workload.note(name, f"taken as it is, regardless of {' and '.join(flags)}")

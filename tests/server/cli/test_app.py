@@ -44,6 +44,7 @@ def test_every_option_has_its_variable_and_its_help():
         ("best 1x8x8 colour=red", "no field 'colour'"),
         ("best 1x8x8 --server localhost:1 --db a.db", "either --server or --db"),
         ("best 1x8x8 --db mysql://localhost/x", "SQLite or PostgreSQL"),
+        ("export kept.json --db misspelt.db", "there is no database"),
         ("import absent.json", "absent.json"),
         ("restore yesterday", "a revision is NUMBER"),
         ("jobs --limit 3 show 1", "options go after the job"),

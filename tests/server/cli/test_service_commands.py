@@ -49,6 +49,7 @@ def test_a_job_without_a_worker_waits_until_it_is_cancelled(remote):
     line = "tune 1x64x64 --device a10 --no-wait --idempotency-key once --json"
     job = remote(line).json
     assert job["waiting_for"] and remote(line).json["id"] == job["id"]
+    assert "so the job waits. There are workers for replay-" in remote(f"jobs show {job['id']}").err
     assert remote(f"jobs cancel {job['id']} --json").json["state"] == "cancelled"
     assert remote("jobs show 99999").code == 2
 

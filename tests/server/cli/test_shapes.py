@@ -28,6 +28,10 @@ def test_a_variable_stands_in_for_an_option(gemmtune, monkeypatch):
     assert gemmtune("shapes 1x128x128 --json --dtype half").json[0]["dtype"] == "fp16"
 
 
+def test_options_that_change_nothing_are_pointed_out(gemmtune):
+    assert "regardless of --m and --tp" in gemmtune("shapes 1x8x8 --tp 4 --m 1,2").err
+
+
 def test_a_layers_name_stays_text(gemmtune, tmp_path):
     (tmp_path / "list").write_text("name,m,n,k\n[/bold]:fire:\x1b[2J,1,8,8\n")
     out = gemmtune("shapes", tmp_path / "list").out
