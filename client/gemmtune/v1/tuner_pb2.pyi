@@ -411,7 +411,7 @@ class Conditions(_message.Message):
     def __init__(self, sm_clock_mhz: _Optional[int] = ..., throttle_reasons: _Optional[_Iterable[str]] = ..., other_processes: _Optional[int] = ..., disturbance: _Optional[str] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("id", "device", "environment", "problem", "spec", "timing", "baseline", "error", "runners_up", "candidates", "fingerprint", "conditions", "elapsed_s", "worker", "create_time", "best", "stale")
+    __slots__ = ("id", "device", "environment", "problem", "spec", "timing", "baseline", "error", "runners_up", "candidates", "fingerprint", "conditions", "elapsed_s", "worker", "create_time", "best", "stale", "narrowed")
     ID_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     ENVIRONMENT_FIELD_NUMBER: _ClassVar[int]
@@ -429,6 +429,7 @@ class Result(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _ClassVar[int]
     BEST_FIELD_NUMBER: _ClassVar[int]
     STALE_FIELD_NUMBER: _ClassVar[int]
+    NARROWED_FIELD_NUMBER: _ClassVar[int]
     id: int
     device: str
     environment: str
@@ -446,7 +447,8 @@ class Result(_message.Message):
     create_time: _timestamp_pb2.Timestamp
     best: bool
     stale: bool
-    def __init__(self, id: _Optional[int] = ..., device: _Optional[str] = ..., environment: _Optional[str] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., spec: _Optional[_Union[LaunchSpec, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., baseline: _Optional[_Union[Timing, _Mapping]] = ..., error: _Optional[float] = ..., runners_up: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., conditions: _Optional[_Union[Conditions, _Mapping]] = ..., elapsed_s: _Optional[float] = ..., worker: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., best: bool = ..., stale: bool = ...) -> None: ...
+    narrowed: bool
+    def __init__(self, id: _Optional[int] = ..., device: _Optional[str] = ..., environment: _Optional[str] = ..., problem: _Optional[_Union[Problem, _Mapping]] = ..., spec: _Optional[_Union[LaunchSpec, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., baseline: _Optional[_Union[Timing, _Mapping]] = ..., error: _Optional[float] = ..., runners_up: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ..., fingerprint: _Optional[str] = ..., conditions: _Optional[_Union[Conditions, _Mapping]] = ..., elapsed_s: _Optional[float] = ..., worker: _Optional[str] = ..., create_time: _Optional[_Union[_timestamp_pb2.Timestamp, _Mapping]] = ..., best: bool = ..., stale: bool = ..., narrowed: bool = ...) -> None: ...
 
 class ListResultsRequest(_message.Message):
     __slots__ = ("device", "problem", "environment", "best_only", "include_candidates", "page_size", "page_token")

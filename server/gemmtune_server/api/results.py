@@ -62,7 +62,7 @@ class ResultRpcs:
             for pin in request.pins:
                 device, problem = parse_device(pin.device), Problem.from_key(pin.key, pin.m)
                 spec, reason = wire.decode_spec(pin.spec), checked_text("a reason", pin.reason)
-                if not pins.find_pins(connection, device=device, problem=problem):
+                if pins.is_open_to(connection, device, problem, pin.create_time.ToNanoseconds()):
                     pins.pin(connection, device, problem, spec, reason)
                     added_pins += 1
             return pb.ImportResultsResponse(
@@ -119,7 +119,9 @@ def _imported_row(number: int, message: pb.Result) -> dict[str, Any]:
         device = parse_device(message.device).name
     except (GemmtuneError, ValueError) as error:
         raise InvalidRequest(f"result {number}: {error}") from None
-    return results.result_row(result, device, message.environment, message.worker, created_at_ns)
+    return results.result_row(
+        result, device, message.environment, message.worker, created_at_ns, message.narrowed
+    )
 
 
 def _side(message: pb.DiffBestsRequest.Side) -> history.Side:

@@ -92,7 +92,6 @@ def is_held(connection: sa.Connection, claim: Claim) -> bool:
 
 
 def finish(connection: sa.Connection, claim: Claim, result: TuneResult, *, narrowed: bool) -> None:
-    """Store the result. That of a race `narrowed` to some families displaces no faster best."""
     if is_held(connection, claim):
         worker = claim.worker
         result_id = results.record_result(
@@ -101,7 +100,7 @@ def finish(connection: sa.Connection, claim: Claim, result: TuneResult, *, narro
             worker.environment,
             result,
             worker_id=worker.id,
-            only_if_faster=narrowed,
+            narrowed=narrowed,
         )
         _end(connection, claim, state=TaskState.TUNED, result_id=result_id, reason="")
 

@@ -26,12 +26,14 @@ def fresh_results(
 ) -> dict[tuple[str, int], int]:
     """By key and m, the ids of the bests that `environment` would give the same fingerprint.
 
-    With no environment, any best counts.
+    With no environment, any best counts. The winner of a narrowed race never does: a family that
+    was kept out of it may be faster.
     """
     wanted = defaultdict(set)
     for problem in problems:
         wanted[problem.key].add(problem.m)
     query = _select(device, bests.c.problem_key, bests.c.m, bests.c.result_id)
+    query = query.where(~results.c.narrowed)
     if environment:
         query = query.where(is_fresh(environment))
     rows = (

@@ -27,6 +27,18 @@ def unpin(connection: sa.Connection, device: DeviceClass, problem: Problem, reas
     return _append(connection, device, problem, None, reason)
 
 
+def is_open_to(
+    connection: sa.Connection, device: DeviceClass, problem: Problem, made_at_ns: int
+) -> bool:
+    """Whether a pin from elsewhere would overrule no pin, and no lifting since it was made."""
+    revisions.lock(connection)
+    latest = find_pins(connection, device=device, problem=problem, include_history=True, limit=1)
+    return not any(
+        entry.HasField("spec") or entry.create_time.ToNanoseconds() >= made_at_ns
+        for entry in latest
+    )
+
+
 def find_pins(
     connection: sa.Connection,
     *,

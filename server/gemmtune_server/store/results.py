@@ -33,17 +33,17 @@ def record_result(
     result: TuneResult,
     *,
     worker_id: str = "",
-    only_if_faster: bool = False,
+    narrowed: bool = False,
 ) -> int:
     """Store a new result, make it its environment's best, and return its id.
 
     Args:
-        only_if_faster: For a race that the present best may have been kept out of.
+        narrowed: Only some families could win, so the result displaces no faster best.
     """
-    row = result_row(result, device.name, environment.name, worker_id, time.time_ns())
+    row = result_row(result, device.name, environment.name, worker_id, time.time_ns(), narrowed)
     revisions.lock(connection)
     result_id: int = connection.execute(results.insert().returning(results.c.id), row).scalar_one()
-    rival = _present_best(connection, row) if only_if_faster else None
+    rival = _present_best(connection, row) if narrowed else None
     if rival is None or row["time_us"] < rival.time_us:
         revisions.append(connection, bests, [{**_subject(row), "result_id": result_id}])
     return result_id
@@ -70,10 +70,15 @@ def import_results(connection: sa.Connection, rows: Sequence[dict[str, Any]]) ->
 
 
 def result_row(
-    result: TuneResult, device: str, environment: str, worker_id: str, created_at_ns: int
+    result: TuneResult,
+    device: str,
+    environment: str,
+    worker_id: str,
+    created_at_ns: int,
+    narrowed: bool = False,
 ) -> dict[str, Any]:
     report = encode_result(result, device=device, environment=environment)
-    report.worker = worker_id
+    report.worker, report.narrowed = worker_id, narrowed
     report.create_time.FromNanoseconds(created_at_ns)
     candidates = pb.Result(candidates=report.candidates)
     report.ClearField("candidates")
@@ -95,6 +100,7 @@ def result_row(
         "fingerprint": result.fingerprint,
         "worker_id": worker_id,
         "created_at": created_at_ns / 1e9,
+        "narrowed": narrowed,
         "report": report.SerializeToString(),
         "candidates": candidates.SerializeToString(),
     }

@@ -76,6 +76,7 @@ results = sa.Table(
     _required("fingerprint", sa.Text),
     _required("worker_id", sa.Text),
     _required("created_at", sa.Double),
+    _required("narrowed", sa.Boolean, server_default=sa.false()),  # Only some families could win.
     # The columns above are for queries. The result itself is a `gemmtune.v1.Result`, which older
     # and newer releases can both read, cut in two because the candidates are long and seldom read.
     _required("report", sa.LargeBinary),

@@ -51,10 +51,23 @@ def test_an_import_gives_the_same_answers_and_is_all_or_nothing(database, databa
             target.ImportResults(damaged)
     assert not target.ListResults(pb.ListResultsRequest()).results
 
+    snapshot.results[0].narrowed = True
     imported = target.ImportResults(snapshot)
+    arrived = target.ListResults(pb.ListResultsRequest()).results
+    assert [result.narrowed for result in arrived] == [True, False]
     assert (imported.added_results, imported.added_pins) == (2, 1)
     for m in (1, 16):
         assert look_up(target, PROBLEM.with_m(m)) == look_up(source, PROBLEM.with_m(m))
+
+
+def test_repeating_an_import_does_not_bring_back_a_lifted_pin(database, connect):
+    record(database)
+    stub = connect()
+    pin = stub.PinKernel(pb.PinKernelRequest(problem=MESSAGE)).pin
+    stub.UnpinKernel(pb.UnpinKernelRequest(problem=MESSAGE))
+    assert stub.ImportResults(pb.ImportResultsRequest(pins=[pin])).added_pins == 0
+    pin.create_time.GetCurrentTime()
+    assert stub.ImportResults(pb.ImportResultsRequest(pins=[pin])).added_pins == 1
 
 
 def test_a_slower_upgrade_shows_in_the_diff_and_is_rolled_back(database, connect):

@@ -88,7 +88,7 @@ class HandWorker:
             claims.start(connection, claim)
         return claim, claims.request_of(task).problem
 
-    def tune(self, taken=None):
+    def tune(self, taken=None, narrowed=False):
         claim, problem = taken or self.take()
         result = TuneResult(
             problem=problem,
@@ -103,7 +103,7 @@ class HandWorker:
             elapsed_s=0.5,
         )
         with exclusive(self.database) as connection:
-            claims.finish(connection, claim, result, narrowed=False)
+            claims.finish(connection, claim, result, narrowed=narrowed)
 
     def fail(self, reason="no luck"):
         claim, _ = self.take()

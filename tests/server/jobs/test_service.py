@@ -74,6 +74,16 @@ def test_fresh_results_are_skipped_unless_forced(jobs):
     assert states(jobs, submit(jobs, [known], force=True)) == ["queued"]
 
 
+def test_the_winner_among_some_families_does_not_spare_a_problem_the_full_race(jobs):
+    worker, problems = HandWorker(jobs), layer(1)
+    submit(jobs, problems, families=("portable",))
+    worker.tune(narrowed=True)
+    assert states(jobs, submit(jobs, problems)) == ["queued"]
+    worker.tune()
+    assert states(jobs, submit(jobs, problems)) == ["skipped"]
+    assert [result.narrowed for result in stored(jobs, *problems)] == [False, True]
+
+
 def test_stale_results_are_tuned_again_by_the_new_environment_alone(jobs):
     old = HandWorker(jobs)
     problems = layer(1, 2)

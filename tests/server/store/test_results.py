@@ -46,7 +46,7 @@ def test_a_narrowed_race_displaces_only_a_slower_best(database):
     record(database, time_us=10)
     for time_us, expected_us in ((12, 10), (8, 8)):
         with database.write() as connection:
-            record_result(connection, H100, OLD, tune_result(time_us=time_us), only_if_faster=True)
+            record_result(connection, H100, OLD, tune_result(time_us=time_us), narrowed=True)
         assert listed(database, best_only=True)[0].timing.median_us == expected_us
 
 
