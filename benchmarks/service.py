@@ -40,13 +40,6 @@ LOOKUPS = 5000
 WRITES_PER_S = 10
 WATCHERS = 100
 WINNERS = 10
-VIEW_QUERIES = {
-    "best_kernels, newest 100": "SELECT * FROM best_kernels ORDER BY revision DESC LIMIT 100",
-    "best_kernels, summed up": "SELECT count(*), avg(speedup), sum(stale) FROM best_kernels",
-    "result_history, one problem": (
-        "SELECT * FROM result_history WHERE problem_key = 'n=4096 k=4096 dtype=bf16' AND m = 16"
-    ),
-}
 
 
 def problem_at(number):
@@ -76,7 +69,7 @@ def sample_result():
 def fill(database, count):
     """Grow the database to `count` results. SQL copies one row, as workers would take hours.
 
-    Each copy has a problem of its own in the columns, which are what the server indexes.
+    Each copy has a problem and a time of its own in the columns, which are what the server indexes.
     """
     row = result_row(sample_result(), DEVICE.name, ENVIRONMENT.name, "benchmark", time.time_ns())
     results, bests, state = schema.results, schema.bests, schema.state
@@ -93,6 +86,7 @@ def fill(database, count):
             "m": 1 + numbers.c.i % MS_PER_KEY,
             "n": n,
             "k": k,
+            "time_us": 5 + numbers.c.i % 1009 * 0.005,
         }
         connection.execute(results.insert().from_select(list(values), sa.select(*values.values())))
         shared = (*bests.info["subject"], "created_at")
@@ -206,11 +200,6 @@ def report_serving(database, address, count):
         )
     delays = asyncio.run(fan_out_s(database, address))
     print(f"a winner reaches {WATCHERS} watchers: at worst {max(delays):.2f} s of {WINNERS} tries")
-    for name, query in VIEW_QUERIES.items():
-        with database.read() as connection:
-            began = time.perf_counter()
-            connection.execute(sa.text(query)).all()
-            print(f"{name}: {time.perf_counter() - began:.3f} s")
 
 
 def main():

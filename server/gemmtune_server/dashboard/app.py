@@ -49,7 +49,9 @@ def create_app(
         return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def guard(request: Request, answer: RequestResponseEndpoint) -> Response:
-        response = _refusal(request, security) or await answer(request)
+        public = request.scope["path"].startswith("/static/")  # A refusal needs its styles too.
+        refusal = None if public else _refusal(request, security)
+        response = refusal or await answer(request)
         response.headers.update(_HEADERS)
         return response
 

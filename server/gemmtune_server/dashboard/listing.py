@@ -7,6 +7,7 @@ costs at most one pass over a narrow index, and never a sort.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from operator import ge, gt, le, lt
 from typing import Any
 
 import sqlalchemy as sa
@@ -67,8 +68,11 @@ class Listing:
         if self.after is not None:
             last = connection.execute(sa.select(*order).where(results.c.id == self.after)).first()
             if last:  # Or it has been pruned, and the listing starts over.
-                place = sa.tuple_(*order)
-                query = query.where(place < tuple(last) if self.descending else place > tuple(last))
+                beyond, reached = (lt, le) if self.descending else (gt, ge)
+                # The second follows from the first, but lets SQLite seek on an expression.
+                query = query.where(
+                    beyond(sa.tuple_(*order), tuple(last)), reached(order[0], last[0])
+                )
         return query.order_by(*(term.desc() if self.descending else term for term in order))
 
     def unordered(self, connection: sa.Connection) -> Select:

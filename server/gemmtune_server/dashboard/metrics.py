@@ -50,7 +50,7 @@ class Metrics(Collector):
         with self._database.read() as connection:
             table = _DeviceTable(rollouts.newest_environments(connection))
             workers = Counter((w.device_class, w.state.value) for w in roster.statuses(connection))
-            groups = tasks.c["state", "device_class"]
+            groups = tasks.c.state, tasks.c.device_class
             counted = connection.execute(sa.select(*groups, sa.func.count()).group_by(*groups))
             by_state = {(device, state): count for state, device, count in counted}
         yield table.metric("workers", "Heard from in the last day.", "state", WorkerState, workers)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmtune_kernels.cost import _dram_us, _flops_per_us
+from gemmtune_kernels.cost import dram_us, flops_per_us
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Candidate
@@ -88,9 +88,9 @@ def roofline_plot(device_name: str, rows: Sequence[Row]) -> Plot | None:
     for row in sorted(rows, key=lambda row: row.family):
         problem = Problem.from_key(row.problem_key, row.m)
         if mflop := 2 * problem.batch * problem.m * problem.n * problem.k / 1e6:
-            megabytes = _dram_us(problem, device) * tb_per_s
+            megabytes = dram_us(problem, device) * tb_per_s
             series[row.family].append(Point(mflop / megabytes, mflop / row.time_us, row))
-            peaks_tflops.add(_flops_per_us(problem, device) / 1e6)
+            peaks_tflops.add(flops_per_us(problem, device) / 1e6)
     if not (points := _all_points(series.values())):
         return None
 
@@ -119,7 +119,7 @@ def interval_scale(candidates: Sequence[Candidate]) -> Axis:
 
 def layer_name(key: str) -> str:
     """`4096×14336 bf16`: a problem's name without its m."""
-    return str(Problem.from_key(key, 1)).removeprefix("1x").replace("x", "×", 1)
+    return key.removeprefix("n=").replace(" k=", "×", 1).replace(" dtype=", " ", 1)
 
 
 def _all_points(series: Iterable[Sequence[Point]]) -> list[Point]:

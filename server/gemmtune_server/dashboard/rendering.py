@@ -14,7 +14,6 @@ from gemmtune._answer import Source
 from gemmtune_kernels.cost import roofline_us
 from gemmtune_kernels.device import CATALOGUE
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
-from gemmtune_kernels.problem import Problem
 from gemmtune_server.dashboard import plots
 
 _MISSING = "\N{EN DASH}"
@@ -23,7 +22,7 @@ _UNITS_S = {"days": 86400, "h": 3600, "min": 60, "s": 1, "ms": 1e-3, "µs": 1e-6
 
 
 def render(request: Request, page: str, **values: Any) -> HTMLResponse:
-    def here(path: str = request.url.path, **changes: object) -> str:
+    def here(path: str = request.scope["path"], **changes: object) -> str:
         """A link that keeps this page's other parameters."""
         return _link(path, **{**request.query_params, **changes})
 
@@ -58,9 +57,9 @@ def _ago(seconds: float) -> str:
     return f"{_duration(round(seconds))} ago".replace(".0 ", " ") if seconds >= 2 else "just now"
 
 
-def _card(device: object) -> str:
+def _card(device: str) -> str:
     """The catalogue's name for a class, where it has one."""
-    name = str(device).removeprefix("replay-")
+    name = device.removeprefix("replay-")
     return _CARDS.get(name, name)
 
 
@@ -87,7 +86,6 @@ _TEMPLATES.filters.update(
 )
 _TEMPLATES.globals.update(
     link=_link,
-    problem_of=Problem.from_key,
     roofline_us=roofline_us,
     interval_scale=plots.interval_scale,
     roofline_plot=plots.roofline_plot,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from gemmtune._answer import Source
-from gemmtune._wire import decode_enum, decode_spec, encode_enum
+from gemmtune._wire import decode_spec, encode_enum
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.tuning import Fate
 from gemmtune_server.dashboard.listing import Listing, Row, Show, curve
@@ -98,7 +98,7 @@ def take_survey(database: Database) -> Survey:
         for name, device in devices.items():
             if device.wins:
                 device.latest = Listing(device=name).rows(connection, _PLOTTED_RESULTS)
-                layers = Counter(row.problem_key for row in device.latest)
+                layers = Counter(row.problem_key for row in device.latest if row.speedup)
                 keys = sorted(key for key, _ in layers.most_common(_PLOTTED_LAYERS))
                 device.curves = {key: curve(connection, name, key) for key in keys}
         misses = sa.select(_MISSES).order_by(_requests(_MISSES).desc()).limit(LISTED_MISSES)
@@ -121,7 +121,7 @@ def _add_bests(connection: sa.Connection, devices: dict[str, DeviceSummary]) -> 
 
 
 def _add_demand(connection: sa.Connection, devices: dict[str, DeviceSummary]) -> None:
-    groups = usage.c["device_class", "source"]
+    groups = usage.c.device_class, usage.c.source
     by_source = sa.select(*groups, sa.func.sum(_requests(usage))).group_by(*groups)
     for name, source, count in connection.execute(by_source):
         devices[name].requests[Source(source)] = round(count)
@@ -151,12 +151,11 @@ def _add_savings(connection: sa.Connection, devices: dict[str, DeviceSummary]) -
 
 
 def _failures(connection: sa.Connection) -> Iterator[Failure]:
-    fates = {encode_enum(fate) for fate in FAILURES}
+    fates = {pb.Fate.Value(encode_enum(fate)): fate for fate in FAILURES}
     newest = Listing(show=Show.ALL).ordered(connection).limit(INSPECTED_RESULTS)
     for row in connection.execute(newest.add_columns(results.c.candidates)):
         for candidate in pb.Result.FromString(row.candidates).candidates:
-            if candidate.fate in fates:
-                fate = decode_enum(Fate, candidate.fate)
+            if fate := fates.get(candidate.fate):
                 yield Failure(row, str(decode_spec(candidate.spec)), fate, candidate.reason)
 
 

@@ -86,7 +86,7 @@ results = sa.Table(
 )
 
 RESULT_ORDERS: dict[str, tuple[sa.ColumnElement[Any], ...]] = {
-    "age": (results.c.id,),
+    "age": (results.c.created_at, results.c.id),
     "shape": tuple(results.c["n", "k", "m", "id"]),
     "time": (results.c.time_us, results.c.id),
     "speedup": (sa.literal_column("coalesce(baseline_us / time_us, 1)"), results.c.id),

@@ -1,0 +1,105 @@
+import csv
+import threading
+from dataclasses import replace
+
+import pytest
+
+from gemmtune._answer import Source
+from gemmtune_kernels.tuning import Fate
+from gemmtune_server.dashboard import spreadsheet
+from gemmtune_server.dashboard.listing import Listing, Show, Sort
+from gemmtune_server.dashboard.plots import roofline_plot, speedup_plot
+from gemmtune_server.dashboard.recent import Recent
+from gemmtune_server.dashboard.survey import take_survey
+from gemmtune_server.store.bests import stale_problems
+from tests.server.dashboard.scene import MARKUP, REPLAY, set_the_scene, store
+from tests.server.samples import H100, NEW, OLD, PROBLEM, eventually, start_worker
+
+
+def listed(database, **wanted):
+    with database.read() as connection:
+        return Listing(device=H100.name, **wanted).rows(connection, 100)
+
+
+def test_the_survey_counts_each_problem_once(database):
+    set_the_scene(database)
+    survey = take_survey(database)
+    h100 = survey.devices[H100.name]
+    assert (h100.wins, h100.stale) == ({"portable": 3}, 1)
+    assert h100.mean_speedup == pytest.approx(2)
+    assert (h100.measured_calls, h100.saved_us) == (600_000, 600_000 * (20 - 10))
+    assert (h100.hit_rate, h100.requests[Source.NEAREST]) == (0.75, 50_000)
+    assert h100.coverage == pytest.approx(1 / 3)
+    assert survey.devices[REPLAY.name].mean_speedup == pytest.approx(1.1)
+    assert [miss.m for miss in survey.misses] == [777, 17]
+    assert [failure.fate for failure in survey.failures] == [Fate.WRONG] * 5
+
+
+def test_what_is_best_and_stale_follows_the_newest_worker(database):
+    set_the_scene(database)
+    assert [row.time_us for row in listed(database, show=Show.ALL)] == [30, 10, 12, 40]
+    for environment, times_us in ((NEW, [30, 10, 40]), (OLD, [30, 12, 40])):
+        start_worker(database, environment)
+        assert [row.time_us for row in listed(database)] == times_us
+        with database.read() as connection:
+            (to_tune,) = stale_problems(connection, H100, environment)
+        assert [row.m for row in listed(database, show=Show.STALE)] == [to_tune.m]
+
+
+def test_pages_in_every_order_hold_each_result_once(database):
+    with database.write() as connection:
+        for m in (5, 3, 9, 1, 7, 8, 2):
+            store(connection, m, 10 + m % 3, None if m == 7 else 10 + m % 2)
+    values = {
+        Sort.AGE: lambda row: row.id,
+        Sort.SHAPE: lambda row: row.m,
+        Sort.TIME: lambda row: (row.time_us, row.id),
+        Sort.SPEEDUP: lambda row: (row.speedup or 1, row.id),
+    }
+    for sort in Sort:
+        for descending in (False, True):
+            listing, seen = Listing(sort=sort, descending=descending), []
+            with database.read() as connection:
+                while page := listing.rows(connection, 2):
+                    seen += page
+                    listing = replace(listing, after=page[-1].id)
+            assert seen == sorted(listed(database), key=values[sort], reverse=descending)
+
+
+def test_csv_comes_in_chunks_and_keeps_text_inert(database, monkeypatch):
+    set_the_scene(database)
+    monkeypatch.setattr(spreadsheet, "_ROWS_PER_CHUNK", 2)
+    text = "".join(spreadsheet.csv_chunks(database, Listing(show=Show.ALL)))
+    rows = list(csv.DictReader(text.splitlines()))
+    assert [(row["id"], row["replay"]) for row in rows] == list(zip("54321", "10000", strict=True))
+    assert (rows[1]["speedup"], rows[1]["worker_id"]) == ("4.0", f"'{MARKUP}")
+
+
+def test_plots_place_results_within_their_axes(database):
+    set_the_scene(database)
+    rows = listed(database, sort=Sort.SHAPE, descending=False)
+    speedups, roofline = speedup_plot({PROBLEM.key: rows}), roofline_plot(H100.name, rows)
+    assert [point[:2] for point in speedups.series["4096×4096 bf16"]] == [(1, 1), (16, 2), (256, 4)]
+    flop, moved_bytes = 2 * 16 * 4096**2, 2 * (4096**2 + 2 * 16 * 4096)
+    assert roofline.series["portable"][1][:2] == pytest.approx((flop / moved_bytes, flop / 10e6))
+    for plot in (speedups, roofline):
+        for points in (*plot.series.values(), *plot.guides.values()):
+            assert all(
+                0 <= plot.x.share(x) <= 1 and 0 <= plot.y.share(y) <= 1 for x, y, *_ in points
+            )
+
+
+def test_a_slow_value_keeps_no_reader_waiting_and_a_failure_is_not_hidden():
+    turns, outcomes = threading.Semaphore(0), iter([1, 0])
+
+    def compute():
+        turns.acquire(timeout=60)
+        return 1 / next(outcomes)
+
+    recent = Recent(compute, patience_s=0)
+    assert recent.get() is None
+    turns.release()
+    assert eventually(recent.get) == recent.get() == 1
+    turns.release()
+    with pytest.raises(ZeroDivisionError):
+        eventually(lambda: recent.get() != 1)
