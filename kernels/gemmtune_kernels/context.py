@@ -10,7 +10,7 @@ from gemmtune_kernels.desc import GemmDesc
 from gemmtune_kernels.device import DeviceClass, parse_device
 from gemmtune_kernels.dtypes import Element
 from gemmtune_kernels.errors import InfeasibleSpec, InvalidProblem
-from gemmtune_kernels.families import all_kernels, cublaslt, kernel_of
+from gemmtune_kernels.families import FAMILIES, all_kernels, cublaslt, kernel_of
 from gemmtune_kernels.families.kernel import Kernel, Setting
 from gemmtune_kernels.layout import MatrixLayout, Operation
 from gemmtune_kernels.operation import describe
@@ -128,6 +128,8 @@ class Context:
 
     def swizzle(self, spec: LaunchSpec, levels: Iterable[int]) -> list[LaunchSpec]:
         """The spec at each distinct level. Bands wider than the problem are all alike."""
+        if spec.family == cublaslt.FAMILY:
+            return [spec]
         widest = self._widest_swizzle(kernel_of(spec))
         distinct = dict.fromkeys(min(level, widest) for level in levels if level >= 0)
         return [replace(spec, swizzle=level) for level in distinct]
@@ -173,7 +175,8 @@ class Context:
         return replace(spec, workspace_bytes=workspace_bytes)
 
     def plan(self, spec: LaunchSpec) -> LaunchPlan:
-        """How to launch one of our own kernels."""
+        if spec.family == cublaslt.FAMILY:
+            raise InfeasibleSpec("cuBLASLt launches its own kernels, so its specs have no plan")
         return kernel_of(spec).plan(self.adopt(spec), self.problem, self.device)
 
     def roofline_us(self) -> float:
@@ -193,9 +196,10 @@ class Context:
             return "it does not sum in the batch-invariant order"
         return "its pipeline does not fit in shared memory, or k is too short for it"
 
+    def _objection_count(self, kernel: Kernel) -> int:
+        return sum(1 for _ in kernel.objections(self.problem, self.device))
+
     def _library_objection(self) -> str | None:
-        if self.problem.batch_invariant:
-            return "its order of summation changes with m"
         return next(cublaslt.objections(self.problem, self.device), None)
 
     def _settings(self, kernel: Kernel) -> tuple[Setting, ...]:
@@ -225,8 +229,9 @@ class Context:
         if self.problem.a_dtype is Element.E4M3 and not self.device.has_fp8:
             return f"{self.device} has no FP8 units: use 16-bit activations with the FP8 weights"
         reasons = {cublaslt.FAMILY: self._library_objection()}
-        for kernel in all_kernels():
-            reasons.setdefault(kernel.family, self._objection(kernel))
+        for family in FAMILIES:
+            closest = min(family.variants(), key=self._objection_count)
+            reasons[family.family] = self._objection(closest)
         listed = "; ".join(
             f"{family}: {reason or 'it needs more workspace than is allowed'}"
             for family, reason in reasons.items()

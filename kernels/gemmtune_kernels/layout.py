@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import TypeVar
 
-from gemmtune_kernels.dtypes import Element
+from gemmtune_kernels.dtypes import Element, parse_element
+from gemmtune_kernels.errors import InvalidProblem
 
 MAX_ALIGNMENT_BYTES = 16
 """The widest access that any kernel makes, so better alignment changes nothing."""
+
+MAX_STRIDE = 2**31 - 1
+
+_Choice = TypeVar("_Choice", bound=StrEnum)
 
 
 class Order(StrEnum):
@@ -49,6 +55,14 @@ class Scaling(StrEnum):
     """1×128 of A, 128×128 of B."""
 
 
+def parse_choice(name: str, value: object, choices: type[_Choice]) -> _Choice:
+    try:
+        return choices(str(value).lower())
+    except ValueError:
+        known = ", ".join(choices)
+        raise InvalidProblem(f"unknown {name} {str(value)[:40]!r}: use one of {known}") from None
+
+
 def alignment_class(*byte_counts: int) -> int:
     """The largest power of two, up to 16, that divides every address and stride given."""
     bits = MAX_ALIGNMENT_BYTES
@@ -75,6 +89,10 @@ class MatrixLayout:
     """Device address of the int32 rows to gather."""
     address: int = 0
     """Device address of the data. Only its alignment matters to planning."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "element", parse_element(self.element))
+        object.__setattr__(self, "order", parse_choice("order", self.order, Order))
 
     @property
     def contiguous_extent(self) -> int:

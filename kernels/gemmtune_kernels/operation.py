@@ -2,11 +2,9 @@
 
 from gemmtune_kernels.dtypes import DType, Element
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.layout import MatrixLayout, Operation, Scaling, Striding
+from gemmtune_kernels.layout import MAX_STRIDE, MatrixLayout, Operation, Scaling, Striding
 from gemmtune_kernels.plan import ceil_div
 from gemmtune_kernels.problem import FP8_BLOCK, Problem
-
-_MAX_STRIDE = 2**31 - 1
 
 
 def describe(
@@ -28,11 +26,9 @@ def describe(
     if a.cols != b.rows:
         raise InvalidProblem(f"A is {a.rows}×{a.cols} but B is {b.rows}×{b.cols}: k differs")
 
-    grouped = any(layout.striding is not Striding.FLAT for layout in (a, b, d))
-    if grouped and not d.offsets:
-        raise InvalidProblem("blocked and indexed operands need D's offsets")
-    if d.indices:
-        raise InvalidProblem("the rows of D cannot be scattered")
+    grouped = any(layout.striding is not Striding.FLAT for layout in (a, b, addend or d, d))
+    if grouped:
+        _check_groups(a, b, addend or d, d)
     problem = Problem(
         a.rows,
         b.cols,
@@ -76,11 +72,22 @@ def _dtype(weight: Element, operation: Operation) -> DType:
 def _check_storage(name: str, layout: MatrixLayout, num: int) -> None:
     if layout.num != num:
         raise InvalidProblem(f"A has {num} matrices or groups but {name} has {layout.num}")
-    if layout.ld and not layout.contiguous_extent <= layout.ld <= _MAX_STRIDE:
+    if layout.ld and not layout.contiguous_extent <= layout.ld <= MAX_STRIDE:
         raise InvalidProblem(
-            f"{name}'s stride must be between {layout.contiguous_extent} and {_MAX_STRIDE}, "
+            f"{name}'s stride must be between {layout.contiguous_extent} and {MAX_STRIDE}, "
             f"not {layout.ld}"
         )
+
+
+def _check_groups(a: MatrixLayout, b: MatrixLayout, c: MatrixLayout, d: MatrixLayout) -> None:
+    if not d.offsets or {a.offsets, c.offsets} != {d.offsets}:
+        raise InvalidProblem("with groups, A, C and D need the same offsets")
+    if b.offsets:
+        raise InvalidProblem("B takes no offsets: its groups are stacked, or in a pointer table")
+    if any(layout.indices or layout.ld == 0 for layout in (c, d)):
+        raise InvalidProblem("C and D can be neither indexed nor pointer tables")
+    if a.indices and a.ld == 0:
+        raise InvalidProblem("A can be indexed or a pointer table, but not both")
 
 
 def _check_shape(name: str, layout: MatrixLayout, rows: int, cols: int) -> None:

@@ -3,9 +3,8 @@
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from enum import StrEnum
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, DType, Element, parse_dtype, parse_element
 from gemmtune_kernels.errors import InvalidProblem
@@ -16,6 +15,7 @@ from gemmtune_kernels.layout import (
     Scaling,
     Striding,
     alignment_class,
+    parse_choice,
 )
 
 MAX_EXTENT = 1 << 24
@@ -24,8 +24,6 @@ MAX_GROUPS = 1024
 FP8_BLOCK = 128
 GATE_INTERLEAVE = 8
 """A gated layer's weight rows alternate between this many of the gate and of the up projection."""
-
-_Choice = TypeVar("_Choice", bound=StrEnum)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -109,14 +107,14 @@ class Problem:
             n=_whole("n", n, 0, MAX_EXTENT),
             k=_whole("k", k, 0, MAX_EXTENT),
             dtype=parse_dtype(dtype),
-            a_order=_choice("a_order", a_order, Order),
-            b_order=_choice("b_order", b_order, Order),
-            d_order=_choice("d_order", d_order, Order),
+            a_order=parse_choice("a_order", a_order, Order),
+            b_order=parse_choice("b_order", b_order, Order),
+            d_order=parse_choice("d_order", d_order, Order),
             batch=_whole("batch", batch, 1, MAX_BATCH),
             groups=_whole("groups", groups, 0, MAX_GROUPS),
             bias=bool(bias),
             channel_scale=bool(channel_scale),
-            activation=_choice("activation", activation, Activation),
+            activation=parse_choice("activation", activation, Activation),
             reads_c=bool(reads_c),
             batch_invariant=bool(batch_invariant),
         )
@@ -127,9 +125,11 @@ class Problem:
             group_size=usual["group_size"]
             if group_size is None
             else _whole("group_size", group_size, 1, MAX_EXTENT),
-            scaling=usual["scaling"] if scaling is None else _choice("scaling", scaling, Scaling),
-            a_striding=_choice("a_striding", a_striding or usual["a_striding"], Striding),
-            b_striding=_choice("b_striding", b_striding or usual["b_striding"], Striding),
+            scaling=usual["scaling"]
+            if scaling is None
+            else parse_choice("scaling", scaling, Scaling),
+            a_striding=parse_choice("a_striding", a_striding or usual["a_striding"], Striding),
+            b_striding=parse_choice("b_striding", b_striding or usual["b_striding"], Striding),
         )
         a_extent = self.k if self.a_order is Order.ROW else self.m
         b_extent = self.k if self.b_order is Order.COL else self.n
@@ -276,14 +276,6 @@ def _whole(name: str, value: Any, lowest: int, highest: int) -> int:
     if not lowest <= number <= highest:
         raise InvalidProblem(f"{name} must be between {lowest} and {highest:,}, not {number:,}")
     return number
-
-
-def _choice(name: str, value: object, choices: type[_Choice]) -> _Choice:
-    try:
-        return choices(str(value).lower())
-    except ValueError:
-        known = ", ".join(choices)
-        raise InvalidProblem(f"unknown {name} {str(value)[:40]!r}: use one of {known}") from None
 
 
 def _alignment(name: str, given: int | None, element: Element, contiguous_extent: int) -> int:

@@ -30,6 +30,7 @@ def scales(rows, cols):
 
 def test_init_finds_the_problem():
     assert init() == Problem(16, 256, 512)
+    assert init(a=MatrixLayout("bfloat16", "row", 16, 512)) == init()
     assert init(a=replace(X, ld=514)).a_alignment == 4
     assert init(Operation(beta=1), c=replace(Y, address=2)).d_alignment == 2
     assert not init(c=Y).reads_c
@@ -55,6 +56,8 @@ def test_init_tells_groups_from_batches():
         ({"operation": Operation(beta=0.5)}, "no C"),
         ({"operation": Operation(beta=1), "c": replace(Y, order=Order.COL)}, "as D is"),
         ({"a": replace(X, indices=64)}, "offsets"),
+        ({"d": replace(Y, offsets=64)}, "same offsets"),
+        ({"a": replace(X, offsets=64), "d": replace(Y, offsets=64, ld=0)}, "pointer tables"),
         ({"v": scales(4, 2)}, "bf16 weights have none"),
         (FP8 | {"v": scales(2, 4)}, "must be 4×2"),
     ],
@@ -167,7 +170,7 @@ def test_batch_invariance_allows_one_order_at_every_m(device, dtype):
         context = Context(device, Problem(m, 4096, 4096, dtype, batch_invariant=True))
         for spec in [context.estimate(), *(each.spec for each in context.candidates())]:
             orders.add(kernel_of(spec).reduction_order(Setting(spec.split_k, spec.stages)))
-        with pytest.raises(InfeasibleSpec, match="order of summation"):
+        with pytest.raises(InfeasibleSpec, match="cublaslt cannot run"):
             context.adopt(cublaslt.DEFAULT_SPEC)
     assert orders == {"wgmma" if device == "h100" else "mma"}
 
@@ -177,6 +180,11 @@ def test_only_cublas_is_guessed_for_fp32():
     assert context.estimate() == cublaslt.DEFAULT_SPEC
     with pytest.raises(InfeasibleSpec, match="no kernel can run"):
         context.estimate(Limits(families=("portable",)))
+
+
+def test_the_closest_variant_explains_why_nothing_runs():
+    with pytest.raises(InfeasibleSpec, match=r"hopper_small: it needs .* aligned"):
+        Context("h100", Problem(16, 512, 72, "fp8")).estimate()
 
 
 def test_fp8_activations_need_fp8_units():

@@ -86,7 +86,7 @@ class HopperKernel(Kernel):
             return strips * fragment + (1 + self.double_buffered) * (fragment + token_scales)
         if self.weight_bits == 4:
             blob = 8 + 2 * _BLOB_K // packed_group_size(problem)
-            blobs = self.tile_k // _BLOB_K if self.scales_sums else strips
+            blobs = strips * self.tile_k // _BLOB_K
             return (strips + self.scales_sums) * fragment + 32 + blobs * blob
         return strips * fragment
 

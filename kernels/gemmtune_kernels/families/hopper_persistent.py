@@ -102,6 +102,8 @@ class HopperPersistent(HopperKernel):
         loads_in_epilogue = problem.bias or problem.channel_scale or problem.reads_c
         loads_in_epilogue |= problem.scaling in (Scaling.CHANNEL, Scaling.TENSOR)
         spare = _SPARE_REGISTERS[self.weight_bits]
+        if problem.groups and self.teams > 1:
+            spare += 12  # The scheduler also follows the other team's tiles.
         if loads_in_epilogue and not self.transposed:
             spare = _SPARE_REGISTERS_TO_LOAD_CHANNELS
         if self.mainloop_registers(problem) + spare > self._registers(problem)[1]:

@@ -73,9 +73,11 @@ def _random_fields(rng, kernel, most_tiles, most_k):
         fields |= {"a_dtype": sometimes("fp16"), "group_size": rng.choice([32, 64, 128, k])}
     if dtype == "fp8":
         fields |= {"a_dtype": sometimes("bf16", "fp16"), "scaling": sometimes("tensor", "channel")}
-    if groups := sometimes(1, 3, 7):
+    if groups := sometimes(1, 3, 7, 7, 140):
         a_striding = rng.choice(["blocked", "indexed", "indexed", "table"])
         fields |= {"groups": groups, "a_striding": a_striding, "b_striding": sometimes("table")}
+        if groups > 100:  # Enough for the scheduler's second window, so keep each one small.
+            fields["n"] = min(fields["n"], 2 * kernel.tile_n)
     return {name: value for name, value in fields.items() if value is not None}
 
 

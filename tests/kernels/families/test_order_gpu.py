@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import ml_dtypes
 import pytest
 
 from gemmtune_kernels.context import Context
@@ -11,6 +12,7 @@ from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime.compiler import compile_later
 from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.runtime.launcher import prepare
+from gemmtune_kernels.weights import quantise_activations
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +33,7 @@ def unlike_kernels(problem):
     "options",
     [
         {"bias": True, "activation": "gelu"},
-        {"a_alignment": 2},
+        {"dtype": "fp16", "a_alignment": 2},
         {"dtype": "w4a16", "activation": "gated_silu"},
         pytest.param({"dtype": "fp8", "out_dtype": "fp32"}, marks=pytest.mark.hopper),
     ],
@@ -78,3 +80,28 @@ def test_a_chain_of_dependent_launches_reads_only_finished_outputs(m, dtype):
 
     for kernel in unlike_kernels(problem):
         assert (chain(kernel, pdl=True) == chain(kernel, pdl=False)).all(), kernel.spec
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("m", [8, 256])
+def test_fp8_kernels_wait_for_the_quantiser(m):
+    import cupy
+
+    problem = Problem(m, 2048, 2048, "fp8")
+    trial = Trial(problem)
+    x = Trial(Problem(m, 8, 2048)).a.matrix().view(ml_dtypes.bfloat16)
+
+    def product(kernel, pdl):
+        with cupy.cuda.Stream() as stream:
+            stream.begin_capture()
+            tokens = quantise_activations(x, "block", pdl=pdl)
+            operands = replace(trial.operands(), a=tokens.matrix_param(), u=tokens.scale_param())
+            kernel.launch(operands, stream.ptr, pdl=pdl)
+            graph = stream.end_capture()
+            tokens.scales.data.memset_async(0xFF, tokens.scales.nbytes)
+            graph.launch()
+            return trial.d.matrix().get()
+
+    quantise_activations(x, "block")  # Loads its kernel, which a capture cannot.
+    for kernel in unlike_kernels(problem):
+        assert (product(kernel, pdl=True) == product(kernel, pdl=False)).all(), kernel.spec
