@@ -1,8 +1,6 @@
 """Starting and stopping the service."""
 
 import asyncio
-import signal
-import threading
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,6 +25,7 @@ from gemmtune_server.api.security import Security
 from gemmtune_server.api.usage import UsageCounter
 from gemmtune_server.jobs.demand import Demand
 from gemmtune_server.jobs.service import JobService
+from gemmtune_server.signals import wait_for_signal
 from gemmtune_server.store.database import Database
 
 if TYPE_CHECKING:
@@ -66,14 +65,8 @@ class RunningServer:
             self.supervisor.check()
 
     def wait(self) -> None:
-        """Block the main thread until SIGTERM or SIGINT. A second signal has its usual effect."""
-        stop = threading.Event()
-        signals = (signal.SIGTERM, signal.SIGINT)
-        usual = [signal.signal(number, lambda *_: stop.set()) for number in signals]
-        while not stop.wait(0.5):  # A signal that lands on another thread wakes nobody.
-            pass
-        for number, handler in zip(signals, usual, strict=True):
-            signal.signal(number, handler)
+        """Block the main thread until SIGTERM or SIGINT. Lookups outlast the workers."""
+        wait_for_signal()
 
 
 @contextmanager

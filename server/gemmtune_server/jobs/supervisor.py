@@ -1,16 +1,13 @@
 """Keeping one worker process on each GPU."""
 
-import signal
-import time
 from collections.abc import Sequence
 from typing import Self
 
 from gemmtune_server.jobs.gpus import GpuSlot
 from gemmtune_server.jobs.keeper import Keeper
 from gemmtune_server.jobs.settings import WorkerSettings
+from gemmtune_server.signals import wait_for_signal
 from gemmtune_server.store.database import Database
-
-_POLL_INTERVAL_S = 0.05
 
 
 class Supervisor:
@@ -53,19 +50,8 @@ class Supervisor:
             raise failures[0]
 
     def run(self) -> None:
-        """Block the main thread until SIGTERM or SIGINT. A second signal acts as usual."""
-        signals: list[int] = []
-        usual = {
-            number: signal.signal(number, lambda number, _: signals.append(number))
-            for number in (signal.SIGTERM, signal.SIGINT)
-        }
-        try:
-            while not signals:
-                self.check()
-                time.sleep(_POLL_INTERVAL_S)
-        finally:
-            for number, handler in usual.items():
-                signal.signal(number, handler)
+        """Block the main thread until SIGTERM or SIGINT, or until `check` raises."""
+        wait_for_signal(self.check)
 
     def _stop(self, limit_s: float) -> None:
         for keeper in self._keepers:
