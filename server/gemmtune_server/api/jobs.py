@@ -9,8 +9,8 @@ from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.families import all_kernels, cublaslt
 from gemmtune_kernels.tuning import Effort
 from gemmtune_server.api.cache import KernelCache
-from gemmtune_server.api.errors import InvalidRequest
-from gemmtune_server.api.limits import MAX_DEVICES_PER_JOB, Page, check_count
+from gemmtune_server.api.errors import InvalidRequest, WatchRefused
+from gemmtune_server.api.limits import MAX_DEVICES_PER_JOB, MAX_JOB_WATCHERS, Page, check_count
 from gemmtune_server.jobs.request import MAX_TASKS_PER_JOB, JobRequest
 from gemmtune_server.jobs.service import JobService
 from gemmtune_server.jobs.status import JobStatus, TaskStatus, WorkerStatus
@@ -23,6 +23,7 @@ class JobRpcs:
         self._database = database
         self._cache = cache
         self._jobs = jobs
+        self._watcher_count = 0
 
     def submit_job(self, request: pb.SubmitJobRequest) -> pb.SubmitJobResponse:
         check_count("problems", request.problems, MAX_TASKS_PER_JOB)
@@ -62,9 +63,15 @@ class JobRpcs:
         return pb.ListJobsResponse(jobs=map(_job, jobs), next_page_token=next_token)
 
     async def watch_job(self, request: pb.WatchJobRequest) -> AsyncIterator[pb.WatchJobResponse]:
-        async for job in self._jobs.watch(request.id):
-            await self._cache.refresh()  # Whoever hears that a task is done can look its result up.
-            yield pb.WatchJobResponse(job=_job(job))
+        if self._watcher_count >= MAX_JOB_WATCHERS:
+            raise WatchRefused(f"this server takes at most {MAX_JOB_WATCHERS} watchers of jobs")
+        self._watcher_count += 1
+        try:
+            async for job in self._jobs.watch(request.id):
+                await self._cache.refresh()  # Whoever hears of a result can then look it up.
+                yield pb.WatchJobResponse(job=_job(job))
+        finally:
+            self._watcher_count -= 1
 
     def cancel_job(self, request: pb.CancelJobRequest) -> pb.CancelJobResponse:
         return pb.CancelJobResponse(job=_job(self._jobs.cancel(request.id)))

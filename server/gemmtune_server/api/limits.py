@@ -4,9 +4,11 @@ from collections.abc import Sized
 from typing import NamedTuple, Protocol, TypeVar
 
 from gemmtune_server.api.errors import InvalidRequest
+from gemmtune_server.jobs.request import MAX_TEXT_LENGTH
 
 MAX_DEVICES_PER_JOB = 64
-MAX_TEXT_LENGTH = 256
+MAX_JOB_WATCHERS = 256
+"""Each of them polls the database, unlike a watcher of kernels."""
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
 

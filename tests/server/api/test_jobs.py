@@ -1,10 +1,14 @@
+from contextlib import suppress
+
+import grpc
 import pytest
 
 from gemmtune import _wire as wire
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_server.api import jobs as job_rpcs
 from gemmtune_server.jobs.status import JobState, TaskState, WorkerState
 from tests.server.api.calls import refused
-from tests.server.samples import H100, PROBLEM, record
+from tests.server.samples import H100, PROBLEM, eventually, record
 
 
 def submit(stub, *ms, **request):
@@ -41,6 +45,23 @@ def test_a_watch_ends_with_its_job(connect):
     stub.CancelJob(pb.CancelJobRequest(id=job.id))
     assert [update.job.state for update in stream] == [pb.JOB_STATE_CANCELLED]
     assert stub.RetryJob(pb.RetryJobRequest(id=job.id)).job.state == pb.JOB_STATE_QUEUED
+
+
+def test_watchers_of_jobs_are_limited_and_free_their_place(connect, monkeypatch):
+    monkeypatch.setattr(job_rpcs, "MAX_JOB_WATCHERS", 1)
+    stub = connect()
+    request = pb.WatchJobRequest(id=submit(stub, 1).id)
+    stream = stub.WatchJob(request)
+    next(stream)
+    with refused("RESOURCE_EXHAUSTED", "at most 1 watchers of jobs"):
+        next(stub.WatchJob(request))
+    stream.cancel()
+
+    def admitted():
+        with suppress(grpc.RpcError):
+            return next(stub.WatchJob(request))
+
+    eventually(admitted)
 
 
 def test_refusals_have_their_status(connect):
