@@ -23,6 +23,7 @@ from gemmtune_kernels.context import Context
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.measure.criteria import IterationCount
 from gemmtune_kernels.measure.gpu import Gpu, unwatched
+from gemmtune_kernels.measure.record import Recorder
 from gemmtune_kernels.measure.replay import ReplayGpu
 from gemmtune_kernels.measure.search import anticipate, tune
 from gemmtune_kernels.problem import Problem
@@ -67,10 +68,13 @@ def picks(gpu: Gpu, options: argparse.Namespace) -> Figures:
     dense = grid(DENSE[: options.layers], options.m)
     problems = list(gpu.recording.races) if isinstance(gpu, ReplayGpu) else dense
     anticipate(gpu, (TuneRequest(problem=p, effort=Effort.EXHAUSTIVE) for p in problems))
+    recorder = Recorder(gpu)
     rows = []
     for problem in problems:
         # The exhaustive search goes first, and so leaves the compile cache warm.
-        exhaustive = tune(gpu, TuneRequest(problem=problem, effort=Effort.EXHAUSTIVE))
+        exhaustive = recorder.tune(problem)
+        if options.record:
+            recorder.recording.save(options.record)
         started = time.perf_counter()
         default = tune(gpu, TuneRequest(problem=problem))
         tuning_s = time.perf_counter() - started
@@ -122,31 +126,41 @@ def estimates(gpu: Gpu, options: argparse.Namespace) -> Figures:
         gpu.compile_ahead(problem, [] if spec == DEFAULT_SPEC else [spec])
     rows = []
     for problem, spec in guesses.items():
-        times_us = time_afresh(gpu, problem, [spec, DEFAULT_SPEC])
-        ratio = times_us[DEFAULT_SPEC] / times_us[spec]
+        ratio = 1.0
+        if spec != DEFAULT_SPEC:
+            times_us = time_afresh(gpu, problem, [spec, DEFAULT_SPEC])
+            ratio = times_us[DEFAULT_SPEC] / times_us[spec]
         rows.append(report(problem=str(problem), over_cublas=ratio, spec=str(spec)))
     return report(**against_cublas(rows)) | {"rows": rows}
 
 
 def memory(gpu: Gpu, options: argparse.Namespace) -> Figures:
-    """Every problem is new. Readings follow the same one, so that the weights held are alike."""
+    """Every problem is new, and tuned with no budget: each step runs, on two candidates.
+
+    Readings follow one fixed problem, so that the weights held are alike. The card's free memory
+    also counts other processes; CuPy's pool is this one's alone.
+    """
+    import cupy
+
     per_step = max(options.problems // 10, 1)
     rows = []
     for step in range(10):
-        for index in range(step * per_step, (step + 1) * per_step):
-            problem = Problem(1 + index % 16, 8192 + 64 * (index // 16), 4096)
-            tune(gpu, TuneRequest(problem=problem, effort=Effort.QUICK))
-        tune(gpu, TuneRequest(problem=Problem(16, 4096, 4096), effort=Effort.QUICK))
+        indices = range(step * per_step, (step + 1) * per_step)
+        problems = [Problem(1 + index % 16, 4096 + 16 * (index // 16), 2048) for index in indices]
+        for problem in (*problems, Problem(16, 2048, 4096)):
+            tune(gpu, TuneRequest(problem=problem, effort=Effort.QUICK, budget_s=0))
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
         rows.append(
             report(
-                problems=(step + 1) * per_step,
-                gpu_free_mib=free_bytes() / 2**20,
+                problems=indices.stop,
+                pool_mib=cupy.get_default_memory_pool().total_bytes() / 2**20,
+                card_free_mib=free_bytes() / 2**20,
                 host_mib=resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20,
             )
         )
     summary = report(
-        gpu_growth_mib=rows[0]["gpu_free_mib"] - rows[-1]["gpu_free_mib"],
+        pool_growth_mib=rows[-1]["pool_mib"] - rows[0]["pool_mib"],
+        card_growth_mib=rows[0]["card_free_mib"] - rows[-1]["card_free_mib"],
         host_growth_mib=rows[-1]["host_mib"] - rows[0]["host_mib"],
     )
     return summary | {"rows": rows}
@@ -202,6 +216,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="only the first few, for picks and estimates")
     parser.add_argument("--problems", type=int, default=1000, help="for memory")
     parser.add_argument("--replay", metavar="RECORDING", help="run picks alone, on a recording")
+    parser.add_argument("--record", type=Path, metavar="FILE", help="keep picks' races for replay")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     options = parser.parse_args()
     possible = ["picks"] if options.replay else list(SECTIONS)

@@ -1,6 +1,7 @@
 """A real card behind the `Gpu` interface."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 import cupy
@@ -31,6 +32,7 @@ from gemmtune_kernels.measure.workspace import GuardedWorkspace
 from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime.compiler import compile_later
+from gemmtune_kernels.runtime.cubin import Cubin
 from gemmtune_kernels.runtime.cublaslt import heuristic_specs
 from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.runtime.driver import translated_errors
@@ -62,7 +64,7 @@ class CudaGpu:
         with self._current():
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self._layer: Layer | None = None
-        self._requested: set[KernelSource] = set()
+        self._compilations: dict[KernelSource, Future[Cubin]] = {}
 
     def self_test(self) -> None:
         with self.track(Problem(64, 64, 64), unwatched) as track:
@@ -75,9 +77,8 @@ class CudaGpu:
         context = Context(self.device_class, problem)
         for spec in specs:
             source = context.plan(spec).source
-            if source not in self._requested:
-                self._requested.add(source)
-                compile_later(source, self.device_class.arch)
+            if source not in self._compilations:
+                self._compilations[source] = compile_later(source, self.device_class.arch)
 
     @contextmanager
     def track(self, problem: Problem, watch: Watch) -> Iterator[Track]:
@@ -101,6 +102,12 @@ class CudaGpu:
                     pool.free_all_blocks()
 
     def load(self, problem: Problem, spec: LaunchSpec) -> PreparedKernel:
+        if spec.family != cublaslt.FAMILY:
+            compilation = self._compilations.get(
+                Context(self.device_class, problem).plan(spec).source
+            )
+            if compilation and compilation.done() and (error := compilation.exception()):
+                raise CompileError(str(error))  # Many specs share a source: one failure will do.
         return prepare(spec, problem, self.ordinal)
 
     def weights_for(self, problem: Problem) -> Layer:

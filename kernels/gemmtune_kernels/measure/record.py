@@ -2,62 +2,74 @@
 
 import argparse
 import sys
-import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from gemmtune_kernels.context import Context
 from gemmtune_kernels.errors import GemmtuneError
-from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
-from gemmtune_kernels.measure.criteria import IterationCount
-from gemmtune_kernels.measure.gpu import Gpu, Rejected, unwatched
-from gemmtune_kernels.measure.ranking import fastest_first, is_library
+from gemmtune_kernels.measure.criteria import StoppingCriterion
+from gemmtune_kernels.measure.gpu import Gpu, Track, Watch
 from gemmtune_kernels.measure.recording import Recording
-from gemmtune_kernels.measure.shortlist import REACH, shortlist
+from gemmtune_kernels.measure.replay import SUFFIX
+from gemmtune_kernels.measure.search import anticipate, tune
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
-from gemmtune_kernels.tuning import Effort, Timing
+from gemmtune_kernels.tuning import Conditions, Effort, Fate, Timing, TuneRequest, TuneResult
 
-_LLAMA_8B = ("6144x4096", "4096x4096", "28672x4096", "4096x14336")
-_LLAMA_70B_TP8 = ("1280x8192", "8192x1024", "7168x8192", "8192x3584")
-
-
-def record(gpu: Gpu, problems: Sequence[Problem], rounds: int) -> Iterator[Recording]:
-    """Race all that an exhaustive search would try. Yields the recording after each problem."""
-    fields = {problem: _own_specs(gpu, problem) for problem in problems}
-    for problem, specs in fields.items():
-        gpu.compile_ahead(problem, specs)
-    recording = Recording(gpu.name, gpu.device_class, gpu.environment, {})
-    for problem, specs in fields.items():
-        started = time.perf_counter()
-        with gpu.track(problem, unwatched) as track:
-            right = []
-            for spec in (*track.library_specs(), *specs):
-                try:
-                    track.check(spec)
-                    right.append(spec)
-                except Rejected as rejection:
-                    print(f"{problem}: {spec} is left out: {rejection}", file=sys.stderr)
-            timings = track.race(right, IterationCount(rounds)) if right else {}
-            disturbance = track.conditions().disturbance
-        if timings:
-            recording.races[problem] = timings
-            summary = _summary(timings)
-            print(f"{problem}: {summary}; {time.perf_counter() - started:.1f} s {disturbance}")
-            yield recording
+_LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+_RIGHT = (Fate.OUTRUN, Fate.FINALIST)
 
 
-def _own_specs(gpu: Gpu, problem: Problem) -> list[LaunchSpec]:
-    estimates_us = dict(Context(gpu.device_class, problem).candidates())
-    return shortlist(estimates_us, REACH[Effort.EXHAUSTIVE])
+class Recorder:
+    """Tunes exhaustively, and keeps each first heat: the one race that every candidate is in."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.recording = Recording(gpu.name, gpu.device_class, gpu.environment, {})
+        self._gpu = _Tap(gpu)
+
+    def tune(self, problem: Problem) -> TuneResult:
+        result = tune(self._gpu, TuneRequest(problem=problem, effort=Effort.EXHAUSTIVE))
+        right = {candidate.spec for candidate in result.candidates if candidate.fate in _RIGHT}
+        first_heat = self._gpu.races[0]
+        self.recording.races[problem] = {s: t for s, t in first_heat.items() if s in right}
+        return result
 
 
-def _summary(timings: dict[LaunchSpec, Timing]) -> str:
-    ranked = fastest_first(timings)
-    notable = [spec for spec in ranked if spec == DEFAULT_SPEC]
-    notable += [spec for spec in ranked if not is_library(spec)][:1]
-    times = (f"{spec} {timings[spec].median_us:.1f} µs" for spec in notable)
-    return ", ".join((f"{len(timings)} candidates", *times))
+class _Tap:
+    """A GPU, and its own track, that remembers the races of the last problem."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.device_class, self.environment = gpu.device_class, gpu.environment
+        self.name, self.uuid = gpu.name, gpu.uuid
+        self.races: list[dict[LaunchSpec, Timing]] = []
+
+    def self_test(self) -> None:
+        self._gpu.self_test()
+
+    def compile_ahead(self, problem: Problem, specs: Sequence[LaunchSpec]) -> None:
+        self._gpu.compile_ahead(problem, specs)
+
+    @contextmanager
+    def track(self, problem: Problem, watch: Watch) -> Iterator[Track]:
+        self.races = []
+        with self._gpu.track(problem, watch) as self._track:
+            yield self
+
+    def library_specs(self) -> Sequence[LaunchSpec]:
+        return self._track.library_specs()
+
+    def check(self, spec: LaunchSpec, m: int | None = None) -> float | None:
+        return self._track.check(spec, m)
+
+    def race(
+        self, specs: Sequence[LaunchSpec], criterion: StoppingCriterion
+    ) -> dict[LaunchSpec, Timing]:
+        self.races.append(self._track.race(specs, criterion))
+        return self.races[-1]
+
+    def conditions(self) -> Conditions:
+        return self._track.conditions()
 
 
 def _layer(text: str) -> tuple[int, int]:
@@ -67,13 +79,13 @@ def _layer(text: str) -> tuple[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="ends in .json.gz")
-    layers = [_layer(text) for text in (*_LLAMA_8B, *_LLAMA_70B_TP8)]
-    parser.add_argument("--layers", nargs="+", type=_layer, default=layers, metavar="NxK")
+    parser.add_argument("file", type=Path, help=f"ends in {SUFFIX}")
+    parser.add_argument("--layers", nargs="+", type=_layer, default=_LLAMA_8B, metavar="NxK")
     parser.add_argument("--m", nargs="+", type=int, default=[1, 16, 64, 256, 1024, 4096])
     parser.add_argument("--dtype", nargs="+", default=["bf16"])
-    parser.add_argument("--rounds", type=lambda text: IterationCount(int(text)).count, default=3)
     options = parser.parse_args()
+    if not options.file.name.endswith(SUFFIX):
+        parser.error(f"the file's name must end in {SUFFIX}")
 
     from gemmtune_kernels.measure.cuda_gpu import CudaGpu  # Imports CuPy.
 
@@ -84,8 +96,14 @@ def main() -> None:
             for n, k in options.layers
             for m in options.m
         ]
-        for recording in record(CudaGpu(), problems, options.rounds):
-            recording.save(options.file)  # A run that is cut short keeps what it has.
+        gpu = CudaGpu()
+        anticipate(gpu, (TuneRequest(problem=p, effort=Effort.EXHAUSTIVE) for p in problems))
+        recorder = Recorder(gpu)
+        for problem in problems:
+            result = recorder.tune(problem)
+            recorder.recording.save(options.file)  # A run that is cut short keeps what it has.
+            time_us, disturbance = result.timing.median_us, result.conditions.disturbance
+            print(f"{problem}: {result.spec}, {time_us:.1f} µs", disturbance, flush=True)
     except (GemmtuneError, OSError) as error:
         sys.exit(str(error))
 

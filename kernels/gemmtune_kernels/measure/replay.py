@@ -20,7 +20,7 @@ SUFFIX = ".json.gz"
 
 
 class ReplayGpu:
-    """`name` is that of a packaged recording, such as `h100`, or the path of any other."""
+    """`name` is that of a packaged recording, or the path of any other."""
 
     def __init__(self, name: str) -> None:
         self.recording = Recording.load(_find(name))
@@ -74,12 +74,15 @@ class _ReplayTrack:
         return Conditions()
 
 
+def packaged_recordings() -> list[str]:
+    """Their names, sorted. The first is the one to use where nobody has chosen."""
+    return sorted(path.name.removesuffix(SUFFIX) for path in RECORDINGS.glob(f"*{SUFFIX}"))
+
+
 def _find(name: str) -> Path:
-    packaged = {path.name.removesuffix(SUFFIX): path for path in RECORDINGS.glob(f"*{SUFFIX}")}
-    if path := packaged.get(name.lower()):
-        return path
+    if name.lower() in packaged_recordings():
+        return RECORDINGS / f"{name.lower()}{SUFFIX}"
     if name.endswith(SUFFIX):
         return Path(name)
-    raise UnknownDevice(
-        f"there is no recording {name[:40]!r}: use {', '.join(sorted(packaged))} or a {SUFFIX} file"
-    )
+    known = ", ".join(packaged_recordings())
+    raise UnknownDevice(f"there is no recording {name[:40]!r}: use {known} or a {SUFFIX} file")

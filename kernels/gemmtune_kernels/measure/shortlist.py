@@ -1,8 +1,8 @@
 """Which of the cost model's candidates get to run, and how hard each effort tries.
 
-The model knows roughly what is fast, but can be a quarter out between two tiles or two splits of k,
-and hardly tells finer choices apart. So the first heat spreads over tiles and splits, and later
-ones look round whatever ran fastest.
+The model knows roughly what is fast, but can misjudge a tile or a split of k, and hardly tells
+finer choices apart. So beyond its few favourites the first heat spreads over tiles and splits, and
+later heats look round whatever ran fastest.
 """
 
 import itertools
@@ -42,22 +42,22 @@ REACH = {
         heavy_final_s=0.0,
     ),
     Effort.DEFAULT: Reach(
-        horizon=2.0,
-        entrants=48,
-        newcomers=(24, 12),
+        horizon=1.7,
+        entrants=32,
+        newcomers=(14, 6),
         survivors=6,
         finalists=4,
         final_rounds=15,
         heavy_final_s=0.4,
     ),
     Effort.EXHAUSTIVE: Reach(
-        horizon=4.0,
+        horizon=2.5,
         entrants=sys.maxsize,
         newcomers=(0,),
         survivors=24,
         finalists=8,
         final_rounds=31,
-        heavy_final_s=1.0,
+        heavy_final_s=0.4,
     ),
 }
 _LEADERS = 4
@@ -69,7 +69,8 @@ def shortlist(estimates_us: Mapping[LaunchSpec, float], reach: Reach) -> list[La
     in_sight = _in_sight(estimates_us, reach)
     # Within a design, another kernel says more than another setting of the same one.
     designs = (_in_turns(_grouped(specs, _kernel)) for specs in _grouped(in_sight, _design))
-    return list(dict.fromkeys([*family_bests, *_in_turns(designs)]))[: reach.entrants]
+    favourites = in_sight[: reach.entrants // 4]
+    return list(dict.fromkeys([*family_bests, *favourites, *_in_turns(designs)]))[: reach.entrants]
 
 
 def prospects(estimates_us: Mapping[LaunchSpec, float], reach: Reach) -> list[LaunchSpec]:

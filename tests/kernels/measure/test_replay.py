@@ -5,8 +5,8 @@ import pytest
 
 from gemmtune_kernels.errors import NotRecorded, UnknownDevice
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
-from gemmtune_kernels.measure.record import record
-from gemmtune_kernels.measure.replay import ReplayGpu
+from gemmtune_kernels.measure.record import Recorder
+from gemmtune_kernels.measure.replay import ReplayGpu, packaged_recordings
 from gemmtune_kernels.measure.search import tune
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Fate, TuneRequest
@@ -21,8 +21,10 @@ def test_a_replay_repeats_what_was_recorded_and_drops_the_rest(tmp_path):
     card.fates[wrong, None] = Fate.WRONG
     card.times_us |= {wrong: 1.0, fastest: 2.5}
     path = tmp_path / "card.json.gz"
-    for recording in record(card, [PROBLEM], rounds=3):
-        recording.save(path)
+    card.slowdown_per_race = 0.5
+    recorder = Recorder(card)
+    recorder.tune(PROBLEM)
+    recorder.recording.save(path)
 
     replay = ReplayGpu(str(path))
     result = tune(replay, TuneRequest(problem=PROBLEM))
@@ -35,11 +37,11 @@ def test_a_replay_repeats_what_was_recorded_and_drops_the_rest(tmp_path):
 
 def test_an_unrecorded_problem_fails_and_names_what_is_recorded():
     with pytest.raises(NotRecorded, match=r"3x5x7 .* is not recorded.*\(4096, 14336\).* m = 1, 16"):
-        tune(ReplayGpu("h100"), TuneRequest(problem=Problem(3, 5, 7)))
+        tune(ReplayGpu(packaged_recordings()[0]), TuneRequest(problem=Problem(3, 5, 7)))
 
 
 def test_an_unknown_or_broken_recording_is_refused(tmp_path):
-    with pytest.raises(UnknownDevice, match="use h100"):
+    with pytest.raises(UnknownDevice, match=f"use {packaged_recordings()[0]}"):
         ReplayGpu("v100")
     path = tmp_path / "broken.json.gz"
     path.write_text("not gzip")
@@ -47,9 +49,10 @@ def test_an_unknown_or_broken_recording_is_refused(tmp_path):
         ReplayGpu(str(path))
 
 
-def test_the_packaged_recording_still_matches_the_kernels():
+@pytest.mark.parametrize("name", packaged_recordings())
+def test_the_packaged_recording_still_matches_the_kernels(name):
     """If this fails, record again."""
-    gpu = ReplayGpu("h100")
+    gpu = ReplayGpu(name)
     for problem in gpu.recording.races:
         result = tune(gpu, TuneRequest(problem=problem))
         families = {result.spec.family, *(c.spec.family for c in result.runners_up)}
