@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from gemmtune import Client, Tls
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.errors import NoGpu
-from gemmtune_kernels.measure.replay import ReplayGpu
+from gemmtune_kernels.measure.replay import ReplayGpu, packaged_recordings
 from gemmtune_server.cli.options import BadOptions, Db, Replay, option
 
 if TYPE_CHECKING:
@@ -106,4 +106,4 @@ def worker_gpus(replay: str | None) -> "list[GpuSlot]":
     try:
         return [replay_gpu(replay)] if replay else local_gpus()
     except NoGpu as error:
-        raise NoGpu(f"{error}. Without a GPU, use --replay h100") from None
+        raise NoGpu(f"{error}. Without a GPU, use --replay {packaged_recordings()[0]}") from None

@@ -2,7 +2,7 @@
 
 from gemmtune import Client
 from gemmtune_kernels.errors import NoGpu
-from gemmtune_kernels.measure.replay import ReplayGpu
+from gemmtune_kernels.measure.replay import ReplayGpu, packaged_recordings
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.cli import output, progress
 from gemmtune_server.cli.connection import Session, Target
@@ -18,7 +18,6 @@ _LLAMA_8B_LAYERS = {
 _PROBLEMS = {
     Problem(m, n, k): layer for layer, (n, k) in _LLAMA_8B_LAYERS.items() for m in (1, 16, 256)
 }
-_STAND_IN = "h100"
 
 
 def demo(db: Db = None, replay: Replay = None) -> None:
@@ -26,8 +25,8 @@ def demo(db: Db = None, replay: Replay = None) -> None:
     try:
         device, environment = _identify(replay)
     except NoGpu as error:
-        output.warn(f"Replaying a recorded {_STAND_IN.upper()}, since {error}.")
-        replay = _STAND_IN
+        replay = packaged_recordings()[0]
+        output.warn(f"Replaying a recorded {replay.upper()}, since {error}.")
         device, environment = _identify(replay)
     target = Target(db=db, replay=replay)
 
@@ -74,7 +73,7 @@ def _show(client: Client, replay: str | None) -> None:
     output.print_table(("layer", "problem", *progress.TIMING_HEADINGS, "error"), rows)
     if replay:
         output.say(
-            f"This was a replay of timings recorded on a real {replay.upper()}. "
+            f"This was a replay of timings recorded on a real {ReplayGpu(replay).recording.card}. "
             "No kernel was launched, and no output was checked."
         )
     else:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
+from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.api.server import Settings, running
 from gemmtune_server.cli.app import run
 from gemmtune_server.jobs.gpus import replay_gpu
@@ -45,7 +46,7 @@ def gemmtune(capsys):
 def replay_service(tmp_path_factory):
     """Shared, so each test keeps to problems of its own."""
     settings = Settings(tmp_path_factory.mktemp("service") / "db", "127.0.0.1:0", tune_misses=False)
-    with running(settings, [replay_gpu("h100")]) as server:
+    with running(settings, [replay_gpu(packaged_recordings()[0])]) as server:
         yield server
 
 

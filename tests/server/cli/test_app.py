@@ -51,7 +51,7 @@ def test_every_option_has_its_variable_and_its_help():
         ("db prune --older-than 1", "there is no database"),
         ("serve --no-workers --listen nowhere", "nowhere"),
         ("serve --no-workers --listen 0.0.0.0:0", "--insecure"),
-        ("worker --replay h100", "--db"),
+        ("worker", "--db"),
         ("polish", "No such command"),
     ],
 )

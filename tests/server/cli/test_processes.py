@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from gemmtune_kernels.measure.replay import packaged_recordings
+
+CARD = packaged_recordings()[0]
 COMMAND = (sys.executable, "-m", "gemmtune_server.cli")
 
 
@@ -39,7 +42,10 @@ def test_without_a_gpu_the_demo_replays_and_a_second_run_tunes_nothing():
 
 def test_without_a_gpu_tune_points_to_replay_and_doctor_fails():
     tune = without_a_gpu("tune", "1x8x8")
-    assert (tune.returncode, tune.stderr.count("\n")) == (1, 1) and "--replay h100" in tune.stderr
+    assert (tune.returncode, tune.stderr.count("\n")) == (
+        1,
+        1,
+    ) and f"--replay {CARD}" in tune.stderr
     doctor = without_a_gpu("doctor", "--json")
     verdicts = {finding["check"]: finding["ok"] for finding in json.loads(doctor.stdout)}
     assert (doctor.returncode, verdicts["GPUs"], verdicts["database"]) == (1, False, True)
@@ -54,10 +60,10 @@ def test_serve_and_worker_make_a_fleet_behind_mutual_tls_and_tokens(
     tokens = "--read-token reader-0123456789 --write-token writer-0123456789"
     with (
         started(f"{serve} {tokens}") as server,
-        started(f"worker --db {sqlite_url} --replay h100") as worker,
+        started(f"worker --db {sqlite_url} --replay {CARD}") as worker,
     ):
         address = re.search(r"127\.0\.0\.1:\d+", server.stderr.readline())[0]
-        tune = f"tune 16x4096x4096 --replay h100 --device h100 --server {address} --json"
+        tune = f"tune 16x4096x4096 --replay {CARD} --device {CARD} --server {address} --json"
         assert "unavailable" in gemmtune(f"{tune} --token writer-0123456789").err
         tune += " --tls-ca server.crt --client-cert client.crt --client-key client.key"
         assert "write token" in gemmtune(f"{tune} --token reader-0123456789").err
@@ -75,7 +81,7 @@ def test_the_manuals_example_runs_as_written(gemmtune):
 
 
 def test_an_interrupt_cancels_an_embedded_job(gemmtune):
-    with started("tune 1x64x64 --replay h100 --device a10") as tune:
+    with started(f"tune 1x64x64 --replay {CARD} --device a10") as tune:
         assert "No worker serves sm86" in tune.stderr.readline()
         tune.send_signal(signal.SIGINT)
         assert tune.wait(60) == 130

@@ -1,10 +1,11 @@
-"""The commands, end to end, against a service that replays an H100."""
+"""The commands, end to end, against a service that replays a recording."""
 
 import json
 from datetime import UTC, datetime
 
 import pytest
 
+from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_kernels.spec import LaunchSpec
 
 
@@ -111,7 +112,8 @@ def test_nothing_is_stale_under_the_worker_that_tuned_it(remote):
 def test_workers_and_doctor_see_the_replay_worker(remote):
     (worker,) = remote("workers --json").json
     assert worker["device"].startswith("replay-") and worker["id"] in remote("workers").out
-    assert "1 live worker" in remote("doctor --replay h100 --json").json[-1]["detail"]
+    findings = remote("doctor --json --replay", packaged_recordings()[0]).json
+    assert "1 live worker" in findings[-1]["detail"]
 
 
 def test_a_backup_answers_as_its_source_does_even_once_pruned(remote, replay_service, tmp_path):
