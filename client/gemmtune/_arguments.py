@@ -55,7 +55,7 @@ def _read_fp8_activations(x: Fp8Activations) -> Reading:
 
 
 def _read_table(table: WeightTable) -> Reading:
-    return table.address, table.view
+    return table.address, (table.view, table.storage)
 
 
 class _Readers(dict[type, Callable[[Any], Reading]]):

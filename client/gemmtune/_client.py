@@ -124,7 +124,7 @@ class Client(Session):
             topk_ids, topk_weights: [tokens, top_k].
             expert_map: int32. Each id's place in the weights, or -1 for an expert that lives
                 elsewhere, which adds zero.
-            check: Synchronise and name a bad id. Otherwise they are trusted.
+            check: Synchronise and name a bad id. Otherwise it counts as living elsewhere.
         """
         return _experts.feed_forward(
             self._dispatcher,

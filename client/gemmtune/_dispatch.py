@@ -11,7 +11,7 @@ from gemmtune._site import Extras, Options, Site, make_site
 from gemmtune_kernels.arguments import MatrixParam, Operands
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.runtime.arrays import framework_of, view_of
-from gemmtune_kernels.weights import Fp8Activations, quantise_activations
+from gemmtune_kernels.weights import Fp8Activations
 
 _MAX_SITES = 1 << 14
 _matrix = partial(tuple.__new__, MatrixParam)  # Skips the named tuple's constructor, in Python.
@@ -52,9 +52,8 @@ class Dispatcher:
             raise InvalidProblem("out cannot be x: the product is written while x is read")
 
         stream = site.current_stream()
-        if site.quantiser:
-            self.router.load(site.quantiser, route.ordinal, stream)
-            x = quantise_activations(x.reshape(-1, w.k), w.scaling, pdl=pdl)
+        if site.quantise:
+            x = site.quantise(x, stream, pdl)
             a_at, _ = READERS[type(x)](x)
         a_stride, b_stride, c_stride, d_stride = site.strides
         operands = Operands(

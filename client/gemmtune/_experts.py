@@ -4,13 +4,14 @@ from typing import Any
 
 from gemmtune._arguments import Array
 from gemmtune._dispatch import Dispatcher, empty_beside
+from gemmtune._storage import describe_weight
 from gemmtune._weight_table import WeightTable
 from gemmtune_kernels import moe
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.layout import Activation, Scaling
+from gemmtune_kernels.layout import Activation
 from gemmtune_kernels.runtime.arrays import framework_of, view_of
-from gemmtune_kernels.weights import Fp8Activations, Fp8Weight, QuantisedWeight
+from gemmtune_kernels.weights import Fp8Activations
 
 
 def check_routing(x: Any, w: Any, offsets: Array, indices: Array | None) -> None:
@@ -60,12 +61,9 @@ def feed_forward(
     dispatcher.router.load(moe.kernel_sources(Element(element)), ordinal, stream)
     routing = moe.route(topk_ids, experts, expert_map=expert_map, pdl=pdl)
 
-    inner = empty_beside(x, (choices[0] * choices[1], inner_n), element)
-    if isinstance(down, Fp8Weight) and down.scaling is Scaling.TENSOR:
-        inner[...] = 0  # Rows of absent experts are never written, yet would count in the scale.
-    extras = (gate_up_bias, None, None, inner, routing.offsets, routing.indices)
+    extras = (gate_up_bias, None, None, None, routing.offsets, routing.indices)
     options = (Activation.GATED_SILU, None, batch_invariant, False)
-    dispatcher.multiply(x, gate_up, extras, options, 1.0, 0.0, pdl)
+    inner = dispatcher.multiply(x, gate_up, extras, options, 1.0, 0.0, pdl)
 
     extras = (down_bias, None, None, None, routing.offsets, None)
     rows = dispatcher.multiply(inner, down, extras, (None, *options[1:]), 1.0, 0.0, pdl)
@@ -73,11 +71,7 @@ def feed_forward(
 
 
 def _stack_shape(name: str, w: Any) -> tuple[int, ...]:
-    shape: tuple[int, ...]
-    if isinstance(w, QuantisedWeight):
-        shape = (w.groups, w.n, w.k) if w.groups else (w.n, w.k)
-    else:
-        shape = (w.view if isinstance(w, WeightTable) else view_of(w)).shape
+    shape = (w.view if isinstance(w, WeightTable) else describe_weight(w)[0]).shape
     if len(shape) != 3:
         raise InvalidProblem(f"{name} must be [experts, n, k], not {list(shape)}")
     return shape

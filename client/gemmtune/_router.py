@@ -9,6 +9,7 @@ from gemmtune._route import Patience, Route
 from gemmtune_kernels import moe
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.errors import InfeasibleSpec
+from gemmtune_kernels.layout import Scaling
 from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime import driver
@@ -91,13 +92,20 @@ class Router:
         self._on_eviction()
 
 
+def token_scaling(problem: Problem) -> Scaling | None:
+    """How 16-bit tokens are quantised. Rows that no group uses must not count in a shared scale."""
+    if problem.groups and problem.scaling is Scaling.TENSOR:
+        return Scaling.CHANNEL
+    return problem.scaling
+
+
 def _companions(problem: Problem) -> tuple[KernelSource, ...]:
     """The kernels that may run beside a problem's own: the quantiser, routing and summing."""
     elements = [problem.out_dtype] if problem.out_dtype in HALF_ELEMENTS else HALF_ELEMENTS
     sources: list[KernelSource] = []
     for element in elements:
-        if problem.scaling and problem.a_dtype is Element.E4M3:
-            sources += activations.kernel_sources(element, problem.scaling)
+        if problem.a_dtype is Element.E4M3 and (scaling := token_scaling(problem)):
+            sources += activations.kernel_sources(element, scaling)
         if problem.groups:
             sources += moe.kernel_sources(element)
     return tuple(sources)

@@ -5,33 +5,23 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from gemmtune._storage import Storage
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.dtypes import Element, parse_element
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.layout import (
     MAX_ALIGNMENT_BYTES,
+    MAX_STRIDE,
     Activation,
     MatrixLayout,
     Operation,
     Order,
-    Scaling,
 )
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime.arrays import ArrayView
 
-_MAX_STRIDE = 2**31 - 1
 _SOME_ADDRESS = 1
 """A layout asks of its offsets and indices only whether they are there."""
-
-
-class Storage(NamedTuple):
-    """What a weight's array does not say of it."""
-
-    in_table: bool = False
-    group_size: int | None = None
-    scaling: Scaling | None = None
-    a_dtype: Element | None = None
-    """The only type of activations that it takes, if there is just one."""
 
 
 class Signature(NamedTuple):
@@ -88,7 +78,7 @@ def lay_out(call: Signature) -> Layouts:
 
     copies: dict[str, str] = {}
     a, b = _matrix(x, rows_only), _weights(w, storage, rows_only)
-    if a is None:
+    if a is None or (call.batch_invariant and not _is_as_if_packed(a)):
         a, copies["x"] = _packed(x.shape, x.dtype), x.dtype
     if b is None:
         b, copies["w"] = _packed(w.shape[-2:], w.dtype), w.dtype
@@ -97,7 +87,11 @@ def lay_out(call: Signature) -> Layouts:
     if call.c:
         _check_shape("c", call.c, out_shape)
         c = _matrix(call.c, rows_only) if call.c.dtype == d.element else None
-        if c is None or c.order is not d.order:
+        if (
+            c is None
+            or c.order is not d.order
+            or (call.batch_invariant and not _is_as_if_packed(c))
+        ):
             c, copies["c"] = d, d.element
     for name, shape, dtype in (
         ("bias", (*groups, n), d.element),
@@ -164,6 +158,8 @@ def _output(call: Signature, shape: tuple[int, ...], rows_only: bool) -> MatrixL
     if asked not in (None, call.out.dtype):
         raise InvalidProblem(f"out is {call.out.dtype}, but out_dtype is {asked}")
     if layout := _matrix(call.out, rows_only):
+        if call.batch_invariant and not _is_as_if_packed(layout):
+            raise InvalidProblem("with batch_invariant, out must be aligned as packed rows are")
         return layout
     lines = "rows" if rows_only else "rows or columns"
     raise InvalidProblem(
@@ -176,8 +172,13 @@ def _weights(w: ArrayView, storage: Storage, rows_only: bool) -> MatrixLayout | 
     if storage.in_table:
         return replace(_packed(w.shape[1:], w.dtype), ld=0, address=w.address)
     layout = _matrix(w._replace(shape=w.shape[-2:], strides=w.strides[-2:]), rows_only)
-    if layout and len(w.shape) == 3 and w.shape[0] > 1 and 0 not in w.shape:
-        return layout if w.strides[0] == layout.rows * layout.stride else None
+    if len(w.shape) == 3 and 0 not in w.shape:
+        stacked = layout and (w.shape[0] == 1 or w.strides[0] == layout.rows * layout.stride)
+        if not stacked:
+            raise InvalidProblem(
+                f"w must be stacked with contiguous, evenly spaced rows, not with strides "
+                f"{list(w.strides)}: make it contiguous once, or use a WeightTable"
+            )
     return layout
 
 
@@ -192,12 +193,18 @@ def _matrix(view: ArrayView, rows_only: bool) -> MatrixLayout | None:
         return None
     column_stride = view.strides[-1] if layout.cols > 1 else 1
     row_stride = leading[-1][1] if leading else layout.cols
-    if column_stride == 1 and layout.cols <= row_stride <= _MAX_STRIDE:
+    if column_stride == 1 and layout.cols <= row_stride <= MAX_STRIDE:
         return replace(layout, ld=row_stride)
     if row_stride == 1 or not leading:
-        fits = not rows_only and layout.rows <= column_stride <= _MAX_STRIDE
+        fits = not rows_only and layout.rows <= column_stride <= MAX_STRIDE
         return replace(layout, order=Order.COL, ld=column_stride) if fits else None
     return None
+
+
+def _is_as_if_packed(layout: MatrixLayout) -> bool:
+    """A single row has no stride or order, so only such a layout has the same key at every m."""
+    packed = replace(layout, order=Order.ROW, ld=None, address=0)
+    return (layout.order, layout.alignment_bytes) == (Order.ROW, packed.alignment_bytes)
 
 
 def _packed(shape: tuple[int, ...], dtype: str) -> MatrixLayout:

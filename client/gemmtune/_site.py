@@ -9,17 +9,21 @@ from typing import Any
 from gemmtune import _arguments
 from gemmtune._arguments import Array
 from gemmtune._route import Route
-from gemmtune._router import Router
-from gemmtune._signature import Layouts, Signature, Storage, lay_out
+from gemmtune._router import Router, token_scaling
+from gemmtune._signature import Layouts, Signature, lay_out
+from gemmtune._storage import Storage, describe_weight
 from gemmtune._weight_table import WeightTable
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.layout import Activation, MatrixLayout, Scaling
-from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.runtime import devices
 from gemmtune_kernels.runtime.arrays import TORCH, ArrayView, framework_of, view_of
-from gemmtune_kernels.weights import Fp8Activations, Fp8Weight, Int4Weight, activations
+from gemmtune_kernels.weights import (
+    Fp8Activations,
+    QuantisedWeight,
+    activations,
+)
 
 Extras = tuple[Array, Array, Array, Array, Array, Array]
 """bias, channel_scale, c, out, offsets and indices. Each may be None."""
@@ -37,8 +41,8 @@ class Site:
     strides: tuple[int, int, int, int]
     """Of A, B, C and D."""
     fp8_weights: bool
-    quantiser: tuple[KernelSource, ...]
-    """The kernels that turn x into FP8, where it is to be."""
+    quantise: Callable[[Array, int, bool], Fp8Activations] | None
+    """Takes x, the stream and pdl, where x is to be turned into FP8."""
     allocate_out: Callable[[], Array]
     address_of: Callable[[Array], int]
     current_stream: Callable[[], int]
@@ -53,16 +57,15 @@ def make_site(x: Any, w: Any, extras: Extras, options: Options, router: Router) 
     ordinal, scaling = call.x.ordinal, storage.scaling
     context = Context(devices.gpu_info(ordinal).device_class)
     problem = layouts.problem(context)
-    if scaling is Scaling.TENSOR and call.batch_invariant:
+    if token_scaling(problem) is Scaling.TENSOR and call.batch_invariant:
         raise InvalidProblem("one FP8 scale for all tokens depends on the batch: use finer scales")
 
-    route = None
-    quantiser: tuple[KernelSource, ...] = ()
+    route = quantise = None
     if not problem.empty and not layouts.copies:
         if scaling and context.device.has_fp8 and _is_quantisable(layouts.a):
             all_fp8 = _with_fp8_activations(layouts)
             if router.can_run(all_fp8.problem(context)):
-                quantiser = activations.kernel_sources(layouts.a.element, scaling)
+                quantise = _quantiser(call.x, token_scaling(problem) or scaling, router)
                 layouts, problem = all_fp8, context.problem
         route = router.route(problem, ordinal)
 
@@ -74,7 +77,7 @@ def make_site(x: Any, w: Any, extras: Extras, options: Options, router: Router) 
         m=problem.m,
         strides=(a.stride, b.stride, (c or d).stride, d.stride),
         fp8_weights=scaling is not None,
-        quantiser=quantiser,
+        quantise=quantise,
         allocate_out=_arguments.allocator(framework, out_shape, d.element, ordinal),
         address_of=methodcaller("data_ptr") if framework is TORCH else attrgetter("data.ptr"),
         current_stream=partial(framework.stream, ordinal),
@@ -95,18 +98,23 @@ def _describe_tokens(x: Any, storage: Storage) -> ArrayView:
 
 
 def _describe_weights(w: Any, gated: bool) -> tuple[ArrayView, Storage]:
-    if isinstance(w, WeightTable):
-        return w.view, Storage(in_table=True)
-    if not isinstance(w, Int4Weight | Fp8Weight):
-        return view_of(w), Storage()
-    w.check_epilogue(gated)
-    axes = 3 if w.groups else 2
-    shape, strides = (w.groups, w.n, w.k)[-axes:], (w.n * w.k, w.k, 1)[-axes:]
-    packed = partial(ArrayView, w.matrix_param().address, shape, strides)
-    ordinal = view_of(w.data).ordinal
-    if isinstance(w, Int4Weight):
-        return packed(Element.U4, ordinal), Storage(group_size=w.group_size, a_dtype=w.a_dtype)
-    return packed(Element.E4M3, ordinal), Storage(scaling=w.scaling)
+    in_table = isinstance(w, WeightTable)
+    matrix = w.matrices[0] if in_table else w
+    if isinstance(matrix, QuantisedWeight):
+        matrix.check_epilogue(gated)
+    return (w.view, w.storage) if in_table else describe_weight(w)
+
+
+def _quantiser(
+    view: ArrayView, scaling: Scaling, router: Router
+) -> Callable[[Array, int, bool], Fp8Activations]:
+    sources = activations.kernel_sources(Element(view.dtype), scaling)
+
+    def quantise(x: Array, stream: int, pdl: bool) -> Fp8Activations:
+        router.load(sources, view.ordinal, stream)
+        return activations.quantise_activations(x.reshape(-1, view.shape[-1]), scaling, pdl=pdl)
+
+    return quantise
 
 
 def _is_quantisable(a: MatrixLayout) -> bool:

@@ -17,7 +17,6 @@ from gemmtune_kernels.plan import KernelSource, ceil_div, round_up
 from gemmtune_kernels.problem import MAX_EXTENT, MAX_GROUPS
 from gemmtune_kernels.runtime.arrays import ArrayView, framework_of, view_of
 from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
-from gemmtune_kernels.weights.workbench import contiguous
 
 NO_EXPERT = -1
 """As an id, a choice that is not used. In an expert map, an expert that lives elsewhere."""
@@ -55,7 +54,7 @@ def route(topk_ids: Any, groups: int, *, expert_map: Any = None, pdl: bool = Fal
     """
     if not 1 <= groups <= MAX_GROUPS:
         raise InvalidProblem(f"a GPU can hold between 1 and {MAX_GROUPS} experts, not {groups}")
-    framework, topk_ids = framework_of(topk_ids), contiguous(topk_ids)
+    framework, topk_ids = framework_of(topk_ids), _packed(topk_ids)
     ids = _checked("topk_ids", topk_ids, ("int32", "int64"), 2)
     tokens, top_k = ids.shape
     choices = tokens * top_k
@@ -63,7 +62,7 @@ def route(topk_ids: Any, groups: int, *, expert_map: Any = None, pdl: bool = Fal
         raise InvalidProblem(f"{choices:,} choices are more than the limit of {MAX_EXTENT:,} rows")
     map_address, experts = 0, groups
     if expert_map is not None:
-        expert_map = contiguous(expert_map)
+        expert_map = _packed(expert_map)
         mapping = _checked("expert_map", expert_map, ("int32",), 1, ids.ordinal)
         map_address, experts = mapping.address, mapping.shape[0]
 
@@ -103,7 +102,7 @@ def weighted_sum(
         rows: bf16 or fp16 [tokens × top_k, n], as `routing` sorted them.
         topk_weights: fp32, bf16 or fp16 [tokens, top_k].
     """
-    framework, topk_weights = framework_of(rows), contiguous(topk_weights)
+    framework, topk_weights = framework_of(rows), _packed(topk_weights)
     source = _checked("rows", rows, HALF_ELEMENTS, 2)
     ordinal, n = source.ordinal, source.shape[1]
     positions = _checked("positions", routing.positions, ("int32",), 2, ordinal)
@@ -150,7 +149,8 @@ def kernel_sources(element: Element) -> tuple[KernelSource, ...]:
 
 def check_offsets(offsets: Any, groups: int, m: int) -> None:
     """Offsets start at zero, never decrease, and stay within the m rows."""
-    _require_shape("offsets", _checked("offsets", offsets, ("int32",), 1), (groups + 1,))
+    view = _checked("offsets", _packed(offsets), ("int32", "int64"), 1)
+    _require_shape("offsets", view, (groups + 1,))
     values = offsets.tolist()
     if values[0] != 0:
         raise InvalidProblem(f"offsets[0] is {values[0]}, not 0")
@@ -184,6 +184,16 @@ def _sum_kernel(element: Element, run: int) -> AuxiliaryKernel:
     defines = (("ELEMENT", list(Element).index(element)), ("RUN", run))
     source = KernelSource("ops/weighted_sum.cu", "weighted_sum", defines)
     return AuxiliaryKernel(source, f"{_SUM_ARGS.size}s")
+
+
+def _packed(array: Any) -> Any:
+    """A copy comes from `Framework.empty`, which keeps it for as long as a graph may use it."""
+    view = view_of(array)
+    if view.contiguous:
+        return array
+    copy = framework_of(array).empty(view.shape, view.dtype, view.ordinal)
+    copy[...] = array
+    return copy
 
 
 def _checked(

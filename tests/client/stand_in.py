@@ -187,12 +187,14 @@ def _weights(p, given, group):
     b, v = given.b, given.v
     if p.dtype == "w4a16":
         size = int4_layout.packed_bytes(p.n, p.k, p.group_size)
-        data = _tensor(b.address + group * size, "uint8", (size,))
-        return Int4Weight(data, p.n, p.k, p.group_size, p.a_dtype).dequantise().T
+    else:
+        size = p.n * b.stride * p.dtype.weight.bits // 8
+    address, stride = b.address + group * size, b.stride
     if p.b_striding == "table":
         address, stride = _tensor(b.address + 16 * group, "int64", (2,)).tolist()
-    else:
-        address, stride = b.address + group * p.n * b.stride * p.dtype.weight.bits // 8, b.stride
+    if p.dtype == "w4a16":
+        data = _tensor(address, "uint8", (size,))
+        return Int4Weight(data, p.n, p.k, p.group_size, p.a_dtype).dequantise().T
     b = b._replace(address=address, stride=stride)
     matrix = _matrix(b, p.dtype.weight, p.b_order, p.k, p.n, p.b_alignment)
     if p.dtype != "fp8":

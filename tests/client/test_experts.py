@@ -5,6 +5,7 @@ import pytest
 import gemmtune
 from gemmtune import InvalidProblem
 from tests.client.tensors import (
+    OWN,
     assert_close,
     exact,
     fp8,
@@ -77,8 +78,61 @@ def test_a_table_of_weights_with_their_own_strides(client, start):
     assert_close(y, grouped_product(x, matrices, offsets))
 
 
+@pytest.mark.parametrize(("quantise", "tolerance"), [(int4, 2**-6), (fp8, 2**-3)])
+def test_a_table_of_quantised_weights(client, quantise, tolerance):
+    matrices = [quantise(weights(N, K) * size) for size in (1, 0.125, 0.5)]
+    x, offsets = random(20, K), offsets_of([7, 1, 12])
+    y = client.grouped_linear(x, gemmtune.WeightTable(matrices), offsets)
+    assert_close(y, grouped_product(x, matrices, offsets), tolerance)
+
+
+def test_unlike_or_badly_stacked_experts_are_refused(stand_in):
+    w = weights(N, K)
+    with pytest.raises(InvalidProblem, match="expert 1 differs"):
+        gemmtune.WeightTable([int4(w), int4(w, group_size=64)])
+    for stack in (weights(2, K, N).mT, weights(2, N + 8, K)[:, :N]):
+        with pytest.raises(InvalidProblem, match="w must be stacked"):
+            frozen_client().grouped_linear(random(4, K), stack, offsets_of([1, 3]))
+
+
+def test_unused_rows_do_not_spoil_an_fp8_scale(client):
+    x, w, offsets = random(16, K), fp8(weights(2, N, K), scaling="tensor"), offsets_of([3, 6])
+    x[9:] = 1e30
+    y = client.grouped_linear(x, w, offsets)
+    assert_close(y[:9], grouped_product(x, exact(w), offsets), 2**-3)
+
+
+def test_the_checking_mode_takes_what_the_fast_path_takes(client):
+    x, w, offsets = random(16, K), weights(4, N, K), torch.arange(0, 18, 2)[::2]
+    y = client.grouped_linear(x, w, offsets, check=True)
+    assert_close(y, grouped_product(x, w, offsets))
+
+
 @on_gpu
-def test_stacked_weights_of_more_than_2_to_the_31_elements(client):
+def test_a_cupy_graph_keeps_its_temporaries(client):
+    cupy = pytest.importorskip("cupy")
+    layer, x, routing = Layer(), random(19, K), choices(19)
+    arrays = [cupy.from_dlpack(tensor) for tensor in (x, layer.gate_up, layer.down, *routing)]
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        client.expert_feed_forward(*arrays)
+        stream.begin_capture()
+        y = client.expert_feed_forward(*arrays)
+        graph = stream.end_capture()
+        newcomers = [cupy.zeros(512, "uint8") for _ in range(256)]  # These take what is free.
+        graph.launch(stream)
+        stream.synchronize()
+    assert not any(array.get().any() for array in newcomers)
+    assert_close(torch.from_dlpack(y.view("int16")).view(x.dtype), layer.expected(x, *routing))
+
+
+@on_gpu
+@pytest.mark.parametrize(
+    "family",
+    ["portable", *(pytest.param(name, marks=pytest.mark.hopper) for name in OWN[:2])],
+)
+def test_stacked_weights_of_more_than_2_to_the_31_elements(device, family):
+    client = frozen_client(family)
     w = torch.empty(130, 4096, 4096, dtype=torch.bfloat16)
     w[0], w[-1] = weights(4096, 4096), weights(4096, 4096)
     x = random(8, 4096)

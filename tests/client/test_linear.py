@@ -128,6 +128,16 @@ def test_a_batch_invariant_row_has_the_same_bits_at_every_m(device):
         assert torch.equal(client.linear(x[:m], w, batch_invariant=True), whole[:m])
 
 
+def test_batch_invariant_views_have_one_key_at_every_m(stand_in):
+    client, w = frozen_client(), weights(256, 512)
+    for x in (random(4, 516)[:, :512], random(512, 4).T):
+        for rows in (x[:1], x[1:2], x[:2]):
+            assert_close(client.linear(rows, w, batch_invariant=True), product(rows, w))
+    assert len({launch.problem.key for launch in stand_in.launches}) == 1
+    with pytest.raises(InvalidProblem, match="out must be aligned as packed rows"):
+        client.linear(x, w, out=random(4, 260)[:, :256], batch_invariant=True)
+
+
 def test_a_chain_of_dependent_launches(own):
     x, w = random(16, 512), weights(512, 512)
     chain = [x]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from gemmtune_kernels.dtypes import Element
 from gemmtune_kernels.errors import InvalidProblem
+from gemmtune_kernels.runtime import driver
 
 _NAMES = {
     Element.BF16: "bfloat16",
@@ -68,6 +69,10 @@ class Framework(ABC):
 class _CuPy(Framework):
     name = "cupy"
 
+    def __init__(self) -> None:
+        self._captured: list[Any] = []
+        """Memory that graphs use. Unlike PyTorch's, CuPy's pool would hand it out again."""
+
     def view(self, array: Any) -> ArrayView:
         item_bytes, memory = array.itemsize, array.data
         strides = tuple([stride // item_bytes for stride in array.strides])
@@ -80,9 +85,13 @@ class _CuPy(Framework):
     def empty(self, shape: Sequence[int], dtype: str, ordinal: int) -> Any:
         cupy = self.module
         if cupy.cuda.runtime.getDevice() == ordinal:
-            return cupy.ndarray(shape, _cupy_dtype(dtype))
-        with cupy.cuda.Device(ordinal):
-            return cupy.ndarray(shape, _cupy_dtype(dtype))
+            array = cupy.ndarray(shape, _cupy_dtype(dtype))
+        else:
+            with cupy.cuda.Device(ordinal):
+                array = cupy.ndarray(shape, _cupy_dtype(dtype))
+        if driver.is_capturing(self.stream(ordinal)):
+            self._captured.append(array.data)
+        return array
 
     def dtype(self, dtype: str) -> Any:
         return _cupy_dtype(dtype)

@@ -12,7 +12,7 @@ from gemmtune_kernels.layout import Scaling
 from gemmtune_kernels.plan import ceil_div
 from gemmtune_kernels.weights.fp8 import Fp8Weight, parse_scaling, require_e4m3, scales_shape
 from gemmtune_kernels.weights.int4 import Int4Weight
-from gemmtune_kernels.weights.matrices import require_weight_shape
+from gemmtune_kernels.weights.matrices import require_array, require_weight_shape
 from gemmtune_kernels.weights.workbench import Workbench, type_name, workbench
 
 _CODES_PER_WORD = 8
@@ -60,7 +60,7 @@ def from_gptq(
         zeros = (zeros + _GPTQ_ZERO_OFFSETS[checkpoint_format]) & 15
         codes = _unpacked(bench, "qweight", qweight, (k, n), 0)
         codes, zeros = bench.give(codes.T), bench.give(zeros.T)
-    _refuse_activation_order("g_idx", g_idx, k)
+    _require_plain_groups("g_idx", g_idx, k, groups)
     return Int4Weight.from_codes(codes, scales.T, zeros, a_dtype=a_dtype)
 
 
@@ -82,7 +82,7 @@ def from_compressed_tensors(
         raise InvalidProblem(f"weight_shape must be n and k, not {len(weight_shape)} numbers")
     n, k = (int(extent) for extent in weight_shape)
     _, groups = _matrix_shape("weight_scale", weight_scale)
-    _refuse_activation_order("weight_g_idx", weight_g_idx, k)
+    _require_plain_groups("weight_g_idx", weight_g_idx, k, groups)
     with workbench(weight_packed) as bench:
         codes = bench.give(_unpacked(bench, "weight_packed", weight_packed, (n, k), 1))
         zeros = None
@@ -100,6 +100,7 @@ def from_fp8(weight: Any, scales: Any, *, scaling: str | None = None) -> Fp8Weig
     """
     require_e4m3("the weight", weight)
     require_weight_shape("the weight", weight)
+    require_array("scales", scales)
     *experts, n, k = weight.shape
     stored_shapes: dict[Scaling, list[tuple[int, ...]]] = {
         Scaling.BLOCK: [scales_shape(Scaling.BLOCK, n, k)],
@@ -122,6 +123,7 @@ def from_fp8(weight: Any, scales: Any, *, scaling: str | None = None) -> Fp8Weig
 
 
 def _matrix_shape(name: str, array: Any) -> tuple[int, int]:
+    require_array(name, array)
     if len(array.shape) != 2:
         raise InvalidProblem(f"{name} must be a matrix, not of shape {list(array.shape)}")
     return array.shape[0], array.shape[1]
@@ -136,6 +138,7 @@ def _unpacked(
     nibbles: Sequence[int] = _IN_ORDER,
 ) -> Any:
     """A uint8 matrix of this shape, from words that each hold eight neighbours along an axis."""
+    require_array(name, words)
     packed_shape = list(shape)
     packed_shape[axis] = ceil_div(shape[axis], _CODES_PER_WORD)
     if type_name(words) not in ("int32", "uint32") or list(words.shape) != packed_shape:
@@ -149,12 +152,20 @@ def _unpacked(
     return bench.xp.stack(codes, axis=axis + 1).reshape(packed_shape)[: shape[0], : shape[1]]
 
 
-def _refuse_activation_order(name: str, column_groups: Any, k: int) -> None:
-    groups = [] if column_groups is None else column_groups.tolist()
-    if groups and len(groups) != k:
-        raise InvalidProblem(f"{name} has {len(groups)} entries, but the weight has k = {k}")
-    if groups != sorted(groups):
+def _require_plain_groups(name: str, column_groups: Any, k: int, groups: int) -> None:
+    if column_groups is None:
+        return
+    require_array(name, column_groups)
+    found = column_groups.tolist()
+    if found and len(found) != k:
+        raise InvalidProblem(f"{name} has {len(found)} entries, but the weight has k = {k}")
+    if found != sorted(found):
         raise InvalidProblem(
             f"{name} shows activation order (desc_act, actorder=group), which is not supported: "
             "use a checkpoint quantised without it, or with static groups"
         )
+    if set(found) <= {-1}:  # How compressed-tensors says that there is no order.
+        return
+    for column, group in enumerate(found):
+        if group != column * groups // k:
+            raise InvalidProblem(f"{name}[{column}] is {group}: groups must be of equal size")

@@ -11,7 +11,12 @@ from gemmtune_kernels.layout import Scaling
 from gemmtune_kernels.plan import ceil_div, round_up
 from gemmtune_kernels.problem import FP8_BLOCK, GATE_INTERLEAVE
 from gemmtune_kernels.weights import minifloats
-from gemmtune_kernels.weights.matrices import interleaved, require_weight_shape, zero_padded
+from gemmtune_kernels.weights.matrices import (
+    interleaved,
+    require_array,
+    require_weight_shape,
+    zero_padded,
+)
 from gemmtune_kernels.weights.quantised import (
     QuantisedWeight,
     Span,
@@ -33,6 +38,7 @@ def parse_scaling(value: object) -> Scaling:
 
 
 def require_e4m3(name: str, array: Any) -> None:
+    require_array(name, array)
     if type_name(array) not in ("float8_e4m3fn", "uint8"):
         raise InvalidProblem(f"{name} must be e4m3, or its bits as uint8, not {type_name(array)}")
 
@@ -67,6 +73,7 @@ class Fp8Weight(QuantisedWeight):
     def __post_init__(self) -> None:
         require_e4m3("an FP8 weight", self.data)
         require_weight_shape("an FP8 weight", self.data)
+        require_array("scales", self.scales)
         *experts, n, k = self.data.shape
         vars(self).update(n=n, k=k, groups=sum(experts), scaling=parse_scaling(self.scaling))
         expected = [*experts, *scales_shape(self.scaling, n, k, self.gated)]
@@ -167,6 +174,8 @@ class Fp8Weight(QuantisedWeight):
     @classmethod
     def _from_header(cls, header: Sequence[int], **arrays: Any) -> Self:
         scaling, gated = header[2:]
+        if not 0 <= scaling < len(_SCALINGS):
+            raise InvalidProblem(f"the header {list(header)} names no scaling")
         return cls(arrays["data"], arrays["scales"], _SCALINGS[scaling], bool(gated))
 
 

@@ -11,7 +11,7 @@ from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.problem import GATE_INTERLEAVE, Problem
 from gemmtune_kernels.weights import minifloats
 from gemmtune_kernels.weights.int4_layout import LAYOUT_VERSION, pack, packed_bytes, unpack
-from gemmtune_kernels.weights.matrices import interleaved, require_weight_shape
+from gemmtune_kernels.weights.matrices import interleaved, require_array, require_weight_shape
 from gemmtune_kernels.weights.quantised import QuantisedWeight, Span, require_layout_version
 from gemmtune_kernels.weights.workbench import Workbench, type_name, workbench
 
@@ -102,6 +102,7 @@ class Int4Weight(QuantisedWeight):
             a_dtype: By default fp16 for fp16 scales, and otherwise bf16.
         """
         require_weight_shape("codes", codes)
+        require_array("scales", scales)
         *rows, k = codes.shape
         if list(scales.shape[:-1]) != rows or not scales.shape[-1]:
             expected = ", ".join(map(str, rows))
@@ -172,6 +173,8 @@ class Int4Weight(QuantisedWeight):
     @classmethod
     def _from_header(cls, header: Sequence[int], **arrays: Any) -> Self:
         n, k, group_size, half, gated = header[2:]
+        if not 0 <= half < len(HALF_ELEMENTS):
+            raise InvalidProblem(f"the header {list(header)} names no type of activations")
         return cls(arrays["data"], n, k, group_size, HALF_ELEMENTS[half], bool(gated))
 
     @classmethod

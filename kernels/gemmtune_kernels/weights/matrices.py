@@ -31,6 +31,12 @@ def interleaved(first: Any, second: Any, run: int, axis: int = -2) -> Any:
     return array_module(first).concatenate(runs, axis=axis + 1).reshape(*outer, 2 * length, *inner)
 
 
+def require_array(name: str, value: object) -> None:
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        raise InvalidProblem(f"{name} must be an array, not {type(value).__name__}")
+
+
 def require_weight_shape(name: str, array: Any) -> None:
+    require_array(name, array)
     if len(array.shape) not in (2, 3) or 0 in array.shape:
         raise InvalidProblem(f"{name} must be [n, k] or [experts, n, k], not {list(array.shape)}")

@@ -5,7 +5,13 @@ import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.weights import from_awq, from_compressed_tensors, from_fp8, from_gptq
+from gemmtune_kernels.weights import (
+    Int4Weight,
+    from_awq,
+    from_compressed_tensors,
+    from_fp8,
+    from_gptq,
+)
 from tests.emulator.backends import host_libraries
 
 N, K, GROUP = 24, 256, 64
@@ -98,6 +104,14 @@ def test_fp8_scales_are_told_apart_by_shape(backend, experts, shape, scaling):
 
 
 REFUSALS = {
+    r"g_idx\[32\] is 1: groups must be of equal size": lambda: from_gptq(
+        *gptq_tensors(), np.minimum(np.arange(K) // 32, 3)
+    ),
+    "qzeros must be an array, not NoneType": lambda: from_gptq(gptq_tensors()[0], None, SCALES.T),
+    "scales must be an array, not float": lambda: from_fp8(np.zeros((N, K), float8_e4m3fn), 1.0),
+    "the matrix must be an array, not list": lambda: Int4Weight.quantise([[1.0] * K]),
+    "names no scaling": lambda: Int4Weight.restore([2, 1, 7, 0], {"data": CODES, "scales": SCALES}),
+    "names no type": lambda: Int4Weight.restore([1, 1, N, K, GROUP, 7, 0], {"data": CODES}),
     "g_idx shows activation order": lambda: from_gptq(*gptq_tensors(), G_IDX[::-1]),
     "weight_g_idx shows activation order": lambda: from_compressed_tensors(
         words(CODES), SCALES, (N, K), None, G_IDX[::-1]
