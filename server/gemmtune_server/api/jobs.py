@@ -6,7 +6,9 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from gemmtune import _wire as wire
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.families import all_kernels, cublaslt
+from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Effort
 from gemmtune_server.api.cache import KernelCache
 from gemmtune_server.api.errors import InvalidRequest, WatchRefused
@@ -30,7 +32,7 @@ class JobRpcs:
         check_count("devices", request.devices, MAX_DEVICES_PER_JOB)
         job = JobRequest(
             devices=[self._cache.device(name) for name in request.devices or [""]],
-            problems=[wire.decode_problem(problem) for problem in request.problems],
+            problems=[_problem(*numbered) for numbered in enumerate(request.problems, start=1)],
             stale=request.stale,
             force=request.force,
             environment=request.environment,
@@ -44,14 +46,16 @@ class JobRpcs:
         return pb.SubmitJobResponse(job=_job(self._jobs.submit(job)))
 
     def get_job(self, request: pb.GetJobRequest) -> pb.GetJobResponse:
-        page, job = Page.of(request), self._jobs.get(request.id)
+        page = Page.of(request)
+        # Counting reads every task, which a huge job cannot afford for each of its pages.
+        job = _job(self._jobs.get(request.id)) if page.cursor is None else None
         after = -1 if page.cursor is None else page.cursor
         tasks = self._jobs.tasks(request.id, after=after, limit=page.size)
         ids = [task.result_id for task in tasks if task.result_id is not None]
         with self._database.read() as connection:
             results = {result.id: result for result in find_results(connection, ids=ids)}
         return pb.GetJobResponse(
-            job=_job(job),
+            job=job,
             tasks=[_task(task, results.get(task.result_id or 0)) for task in tasks],
             next_page_token=page.next_token([task.position for task in tasks]),
         )
@@ -82,6 +86,13 @@ class JobRpcs:
     def list_workers(self, request: pb.ListWorkersRequest) -> pb.ListWorkersResponse:
         workers, next_token = Page.of(request).cut(self._jobs.workers())
         return pb.ListWorkersResponse(workers=map(_worker, workers), next_page_token=next_token)
+
+
+def _problem(number: int, message: pb.Problem) -> Problem:
+    try:
+        return wire.decode_problem(message)
+    except InvalidProblem as error:
+        raise InvalidRequest(f"problem {number}: {error}") from None
 
 
 def _known_families(names: Sequence[str]) -> tuple[str, ...]:

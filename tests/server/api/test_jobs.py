@@ -33,6 +33,7 @@ def test_a_job_without_a_worker_says_so_and_waits(database, connect):
     second = stub.GetJob(pb.GetJobRequest(id=job.id, page_size=2, page_token=first.next_page_token))
     assert [task.problem.m for task in (*first.tasks, *second.tasks)] == [16, 1, 2]
     assert (first.tasks[0].result.id, second.next_page_token) == (tuned, "")
+    assert first.job == job and not second.HasField("job")
     assert stub.ListJobs(pb.ListJobsRequest(labels={"model": "llama"})).jobs == [job]
     assert not stub.ListJobs(pb.ListJobsRequest(labels={"model": "qwen"})).jobs
 
@@ -73,6 +74,9 @@ def test_refusals_have_their_status(connect):
         submit(stub)
     with refused("INVALID_ARGUMENT", "unknown family 'portible'"):
         submit(stub, 1, families=["portible"])
+    with refused("INVALID_ARGUMENT", "problem 2: m must be"):
+        problems = [{"m": m, "n": 64, "k": 64} for m in (1, -1)]
+        stub.SubmitJob(pb.SubmitJobRequest(problems=problems, devices=["h100"]))
     with refused("NOT_FOUND"):
         stub.GetJob(pb.GetJobRequest(id=99))
     with refused("NOT_FOUND"):
