@@ -21,9 +21,10 @@ import gemmtune
 from gemmtune_server.jobs.service import JobService
 from gemmtune_server.jobs.supervisor import Supervisor
 from gemmtune_server.store.database import Database
-from tests.server.jobs.harness import DEVICE, eventually, finish, layer, stored, submit
+from tests.server.jobs.harness import DEVICE, finish, layer, stored, submit
 from tests.server.jobs.scripted import Script
 from tests.server.postgres import Postgres
+from tests.server.samples import eventually
 
 OUTAGE_S = 45
 TASKS_PER_WORKER = 12

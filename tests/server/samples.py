@@ -61,7 +61,7 @@ def start_worker(database, environment, device=H100):
         register_environment(connection, device, environment)
 
 
-def eventually(condition, timeout_s=60):
+def eventually(condition, timeout_s=120):
     """The first true value of `condition()`."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

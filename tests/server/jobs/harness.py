@@ -1,7 +1,6 @@
 """What the tests of jobs have in common."""
 
 import itertools
-import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from gemmtune_server.jobs.tables import tasks
 from gemmtune_server.jobs.transactions import exclusive
 from gemmtune_server.store import results
 from tests.server.jobs.scripted import environment
+from tests.server.samples import eventually
 
 DEVICE = parse_device("replay-a100")
 HASTY = WorkerSettings(heartbeat_s=0.2, lost_after_s=3, trial_limit_s=2, busy_backoff_s=0.01)
@@ -34,14 +34,6 @@ def layer(*ms):
 def submit(jobs, problems=(), **options):
     options = {"devices": [DEVICE], "effort": Effort.QUICK} | options
     return jobs.submit(JobRequest(problems=problems, **options))
-
-
-def eventually(condition, limit_s=120):
-    deadline = time.monotonic() + limit_s
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.03)
-    return outcome
 
 
 def finish(jobs, job):

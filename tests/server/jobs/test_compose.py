@@ -11,7 +11,7 @@ import sys
 import pytest
 import yaml
 
-from tests.server.jobs.harness import eventually
+from tests.server.samples import eventually
 
 SECRETS = {"POSTGRES_PASSWORD": "p", "GEMMTUNE_READ_TOKEN": "r", "GEMMTUNE_WRITE_TOKEN": "w"}
 PROGRAMS = {"gemmtune": [sys.executable, "-m", "gemmtune_server.cli"], "python": [sys.executable]}

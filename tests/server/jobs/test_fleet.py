@@ -8,16 +8,8 @@ import gemmtune
 from gemmtune_server.api.server import Settings, running
 from gemmtune_server.jobs.supervisor import Supervisor
 from gemmtune_server.store import history, revisions
-from tests.server.jobs.harness import (
-    DEVICE,
-    HASTY,
-    eventually,
-    finish,
-    layer,
-    on_postgres,
-    stored,
-    submit,
-)
+from tests.server.jobs.harness import DEVICE, HASTY, finish, layer, on_postgres, stored, submit
+from tests.server.samples import eventually
 
 pytestmark = on_postgres
 

@@ -9,7 +9,6 @@ from gemmtune_server.jobs.errors import GpuHeld, WorkerFailed
 from gemmtune_server.jobs.supervisor import Supervisor
 from tests.server.jobs.harness import (
     HASTY,
-    eventually,
     finish,
     has_exited,
     layer,
@@ -19,6 +18,7 @@ from tests.server.jobs.harness import (
     stored,
     submit,
 )
+from tests.server.samples import eventually
 
 WORKER_COMMAND = """
 import pathlib, sys

@@ -15,8 +15,9 @@ from gemmtune_server.jobs.service import JobService
 from gemmtune_server.jobs.supervisor import Supervisor
 from gemmtune_server.jobs.tables import tasks
 from gemmtune_server.store.database import Database
-from tests.server.jobs.harness import HASTY, eventually, finish, layer, states, stored, submit
+from tests.server.jobs.harness import HASTY, finish, layer, states, stored, submit
 from tests.server.jobs.scripted import Script
+from tests.server.samples import eventually
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
