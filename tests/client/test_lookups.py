@@ -183,18 +183,19 @@ def test_an_async_lookup_leaves_the_loop_free(connect, monkeypatch):
 
 
 FORKING_PROGRAM = """
-import os, sys, time, gemmtune
+import faulthandler, os, signal, sys, time, gemmtune
+faulthandler.register(signal.SIGALRM, chain=True)  # A hang ends, and shows where it was.
+signal.alarm(100)
 client = gemmtune.Client(sys.argv[1], device="h100", cache_dir=False, timeout_s=60)
 problem = gemmtune.Problem(16, 4096, 4096)
 client.sync()
 assert client.lookup(problem).source == "estimated"
 child = os.fork()
+signal.alarm(100 if child else 90)
 assert sum(client.stats().calls.values()) == (1 if child else 0)
 if child:
     print("forked", flush=True)
-deadline = time.monotonic() + 60
 while client.lookup(problem).source != "measured":
-    assert time.monotonic() < deadline
     time.sleep(0.02)
 assert client.best(problem).source == "measured"
 sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
