@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.keepalive_time_ms", 360_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.IGNORECASE)
 _Code = grpc.StatusCode
 _CALLERS_FAULT = (_Code.INVALID_ARGUMENT, _Code.NOT_FOUND, _Code.ALREADY_EXISTS, _Code.OUT_OF_RANGE)
 
@@ -115,10 +117,11 @@ class Service(ForkAware):
             if self._closed:
                 raise ServiceError("the client is closed", _Code.FAILED_PRECONDITION)
             if self._channel is None:
+                options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", _is_remote(self.address)))
                 self._channel = (
-                    grpc.secure_channel(self.address, self._credentials, _CHANNEL_OPTIONS)
+                    grpc.secure_channel(self.address, self._credentials, options)
                     if self._credentials
-                    else grpc.insecure_channel(self.address, _CHANNEL_OPTIONS)
+                    else grpc.insecure_channel(self.address, options)
                 )
                 self._stub = TunerServiceStub(self._channel)  # type: ignore[no-untyped-call]
             rpc = getattr(self._stub, method)
@@ -139,6 +142,11 @@ class Service(ForkAware):
         self._lock.release()
 
     _after_fork_in_child = _after_fork_in_parent
+
+
+def _is_remote(address: str) -> int:
+    """gRPC would send even a loopback address through the environment's `https_proxy`."""
+    return int(not _LOOPBACK.fullmatch(address))
 
 
 def _read_credentials(tls: Tls) -> Any:

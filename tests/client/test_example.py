@@ -10,6 +10,7 @@ import pytest
 import gemmtune
 from gemmtune import Problem, Source
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.api.server import Settings, running
 from gemmtune_server.jobs.gpus import replay_gpu
 
@@ -19,7 +20,7 @@ MANUAL = Path(__file__).parents[2] / "docs" / "inference.md"
 @pytest.fixture(scope="module")
 def address(tmp_path_factory):
     settings = Settings(tmp_path_factory.mktemp("service") / "gemmtune.db", listen="127.0.0.1:0")
-    with running(settings, [replay_gpu("h100")]) as server:
+    with running(settings, [replay_gpu(packaged_recordings()[0])]) as server:
         yield server.address
 
 

@@ -45,6 +45,14 @@ def test_mutual_tls(server, connect, tmp_path):
             connect(tls=tls).best(PROBLEM)
 
 
+def test_a_loopback_service_is_reached_without_the_environments_proxy(connect, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent_proxy:
+        for name in ("no_proxy", "no_grpc_proxy", "grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{silent_proxy.getsockname()[1]}")
+        assert connect().best(PROBLEM).source is Source.ESTIMATED
+
+
 def test_a_service_that_never_answers_holds_up_no_lookup():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
