@@ -25,6 +25,7 @@ from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune.v1.tuner_pb2_grpc import TunerServiceStub
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.device import CATALOGUE
+from gemmtune_kernels.families import FAMILIES
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Candidate, Conditions, Environment, Fate, Timing, TuneResult
@@ -34,7 +35,9 @@ from gemmtune_server.store.database import Database
 from gemmtune_server.store.results import record_result, result_row
 
 DEVICE = CATALOGUE["h100"]
-ENVIRONMENT = Environment("benchmark", (("portable", "0123456789abcdef"),))
+ENVIRONMENT = Environment(
+    "benchmark", tuple((each.family, "0123456789abcdef") for each in FAMILIES)
+)
 MS_PER_KEY = 50
 LOOKUPS = 5000
 WRITES_PER_S = 10

@@ -5,6 +5,7 @@ import ssl
 import threading
 from multiprocessing.connection import Connection
 
+import sqlalchemy as sa
 import uvicorn
 from prometheus_client import Metric
 
@@ -30,7 +31,7 @@ def serve(parent: Connection, settings: DashboardSettings) -> None:
             return list(parent.recv())
 
     config = uvicorn.Config(
-        create_app(Database.open(settings.database_url), security, rpc_metrics),
+        create_app(_open_for_reading(settings.database_url), security, rpc_metrics),
         ssl_certfile=security.tls_cert,
         ssl_keyfile=security.tls_key,
         ssl_ca_certs=str(security.tls_client_ca) if security.tls_client_ca else None,
@@ -43,6 +44,20 @@ def serve(parent: Connection, settings: DashboardSettings) -> None:
     bound = (settings.address or _DEFAULT_ADDRESS)._replace(port=listener.getsockname()[1])
     parent.send(f"{'https' if security.tls_cert else 'http'}://{bound}")
     uvicorn.Server(config).run(sockets=[listener])
+
+
+def _open_for_reading(url: str) -> Database:
+    database = Database.open(url)
+
+    @sa.event.listens_for(database.engine, "begin")
+    def restrict(connection: sa.Connection) -> None:
+        if database.is_sqlite:
+            connection.exec_driver_sql("PRAGMA query_only = ON")
+        else:  # PostgreSQL overrates a page's query, and compiles it for far longer than it runs.
+            connection.exec_driver_sql("SET LOCAL jit = off")
+            connection.exec_driver_sql("SET TRANSACTION READ ONLY")
+
+    return database
 
 
 def _listen_by_default() -> socket.socket:
