@@ -125,12 +125,12 @@ def layer_keys(connection: sa.Connection, device: str, after: str, limit: int) -
 
 
 def tuned_devices(connection: sa.Connection) -> list[str]:
-    """The classes that have had a best. It hops along the index, which DISTINCT would scan."""
+    """Classes that have had a best, replays last. It hops along an index that DISTINCT scans."""
     first = sa.select(sa.func.min(bests.c.device_class)).where(revisions.in_force(bests))
     found = [""]
     while name := connection.scalar(first.where(bests.c.device_class > found[-1])):
         found.append(name)
-    return found[1:]
+    return sorted(found[1:], key=lambda name: name.startswith("replay-"))
 
 
 def curve(connection: sa.Connection, device: str, key: str) -> list[Row]:

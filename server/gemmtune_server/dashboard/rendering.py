@@ -14,6 +14,7 @@ from gemmtune._answer import Source
 from gemmtune_kernels.cost import roofline_us
 from gemmtune_kernels.device import CATALOGUE
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.dashboard import plots
 
 _MISSING = "\N{EN DASH}"
@@ -90,6 +91,7 @@ _TEMPLATES.globals.update(
     interval_scale=plots.interval_scale,
     roofline_plot=plots.roofline_plot,
     speedup_plot=plots.speedup_plot,
+    RECORDED_CARD=next(iter(packaged_recordings()), "CARD"),
     SOURCES=list(Source),
     CUBLAS_DEFAULT=DEFAULT_SPEC,
 )

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 import gemmtune
 from gemmtune._answer import Source
 from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.store.database import Database
 from tests.server.dashboard.scene import get, set_the_scene, use
 from tests.server.samples import H100, PROBLEM, eventually
@@ -81,9 +82,12 @@ def test_prometheus_scrapes_a_server(program, sqlite_url, tmp_path):
                 use(connection, PROBLEM, Source.ESTIMATED, 1, DeviceClass(90, sm_count, 1, 1))
 
     with serving(sqlite_url, "--no-workers --no-tune-misses") as (_, places):
-        with gemmtune.Client(
-            places["grpc"], device="h100", token="reader-secret", cache_dir=False
-        ) as client, pytest.raises(gemmtune.GemmtuneError, match="write token"):
+        with (
+            gemmtune.Client(
+                places["grpc"], device="h100", token="reader-secret", cache_dir=False
+            ) as client,
+            pytest.raises(gemmtune.GemmtuneError, match="write token"),
+        ):
             client.tune([PROBLEM])
         target = places["http"].removeprefix("http://")
         with scraping(program("prometheus"), target, tmp_path) as query:
@@ -107,9 +111,10 @@ def test_prometheus_scrapes_a_server(program, sqlite_url, tmp_path):
 
 
 def test_the_log_of_a_server_and_its_worker_is_all_json(sqlite_url):
-    with serving(sqlite_url, "--replay h100 --no-tune-misses") as (server, places):
+    card = packaged_recordings()[0]
+    with serving(sqlite_url, f"--replay {card} --no-tune-misses") as (server, places):
         with gemmtune.Client(
-            places["grpc"], device="replay-h100", token="writer-secret", cache_dir=False
+            places["grpc"], device=f"replay-{card}", token="writer-secret", cache_dir=False
         ) as client:
             client.tune([PROBLEM]).wait()
         server.send_signal(signal.SIGTERM)
