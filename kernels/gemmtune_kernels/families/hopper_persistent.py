@@ -18,7 +18,7 @@ from gemmtune_kernels.families.hopper import (
     copies_weights,
 )
 from gemmtune_kernels.families.kernel import Setting
-from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Scaling
+from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Activation, Scaling
 from gemmtune_kernels.plan import COUNTER_BYTES, Grid, LaunchPlan, TensorMap, ceil_div
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
@@ -28,7 +28,7 @@ _MIN_STEPS_PER_PART = 4
 _MIN_STAGES = 3
 _REGISTERS_PER_SM = 65536
 _SPARE_REGISTERS = {16: 30, 8: 24, 4: 36}
-_SPARE_REGISTERS_TO_LOAD_CHANNELS = 48
+_SPARE_REGISTERS_FOR_BUSY_EPILOGUE = {16: 76, 8: 48}
 _STAGING_BYTES_PER_WARP = (8192, 6144, 4096, 2048)
 
 _ALONE, _SHARE_WEIGHTS, _SHARE_TOKENS = (1, 1), (2, 1), (1, 2)
@@ -99,14 +99,8 @@ class HopperPersistent(HopperKernel):
             yield "gathered tokens cannot be multicast"
         if self.cluster_m > 1 and copies_weights(problem):
             yield "weights from a pointer table cannot be multicast"
-        loads_in_epilogue = problem.bias or problem.channel_scale or problem.reads_c
-        loads_in_epilogue |= problem.scaling in (Scaling.CHANNEL, Scaling.TENSOR)
-        spare = _SPARE_REGISTERS[self.weight_bits]
-        if problem.groups and self.teams > 1:
-            spare += 12  # The scheduler also follows the other team's tiles.
-        if loads_in_epilogue and not self.transposed:
-            spare = _SPARE_REGISTERS_TO_LOAD_CHANNELS
-        if self.mainloop_registers(problem) + spare > self._registers(problem)[1]:
+        needed = self.mainloop_registers(problem) + self._spare_registers(problem)
+        if needed > self._registers(problem)[1]:
             yield "its sums leave too few registers for this problem"
 
     def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
@@ -192,6 +186,16 @@ class HopperPersistent(HopperKernel):
         threads = self.math_threads + WARPGROUP_THREADS
         left = _REGISTERS_PER_SM // threads // 8 * 8 * threads - loader * WARPGROUP_THREADS
         return loader, left // self.math_threads // 8 * 8
+
+    def _spare_registers(self, problem: Problem) -> int:
+        """What a multiplying thread needs beyond its mainloop's, if it is not to spill."""
+        p = problem
+        loads = p.bias or p.channel_scale or p.reads_c or p.scaling not in (None, Scaling.BLOCK)
+        busy_epilogue = loads or p.activation is Activation.GELU or not self._out_map(p)
+        if busy_epilogue and not self.transposed:
+            return _SPARE_REGISTERS_FOR_BUSY_EPILOGUE[self.weight_bits]
+        follows_other_teams_tiles = p.groups and self.teams > 1
+        return _SPARE_REGISTERS[self.weight_bits] + (12 if follows_other_teams_tiles else 0)
 
     def _out_map(self, problem: Problem) -> TensorMap | None:
         """Boxes of one warp's outputs; None where D must be written straight from registers."""
