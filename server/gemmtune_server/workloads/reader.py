@@ -45,6 +45,8 @@ def _read(name: str, options: Options, workload: Workload) -> None:
             model.read_model(document, path.parent, name, options, workload)
             return
         shape_list.read_json(document, name, options, workload)
+    elif shape_list.is_shape_lines(text):
+        shape_list.read_shape_lines(text, name, options, workload)
     elif tunableop.is_tunableop(text):
         tunableop.read_tunableop(text, name, workload)
         _note_unused(name, options, workload, m=options.m, dtype=options.dtype)

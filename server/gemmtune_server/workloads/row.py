@@ -21,8 +21,9 @@ _OTHER_NAMES = {
     "k": ("in_features",),
     "batch": ("b", "batch_count", "batch_size"),
     "dtype": ("data_type", "precision", "in_dtype", "input_dtype"),
-    "weight_dtype": ("w_dtype", "b_dtype", "q_dtype_w"),
-    "out_dtype": ("output_dtype",),
+    "a_dtype": ("dtype_a", "a_type"),
+    "weight_dtype": ("w_dtype", "b_dtype", "q_dtype_w", "dtype_w", "dtype_b", "b_type"),
+    "out_dtype": ("output_dtype", "c_dtype", "dtype_out"),
     "layer": ("name", "layer_name", "label"),
     "transpose_a": ("trans_a", "a_t"),
     "transpose_b": ("trans_b", "b_t"),
@@ -41,6 +42,7 @@ _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}(?:[,_'\u2019\s]\d{3})+(?:\.0+)?")
 _AMBIGUOUS_DOT = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+")
 _NUMBER = re.compile(r"[-+]?\d{1,20}(?:[.,]\d{0,20})?(?:[eE][-+]?\d{1,2})?")
 _LOOKS_LIKE_A_DTYPE = re.compile(r"(?:float|int|fp|bf|tf|^[fiuw])\d|^(?:half|float|double)$", re.I)
+_ABOUT_TYPES = re.compile("type|quant|precision|format", re.IGNORECASE)
 
 
 @lru_cache(maxsize=1024)
@@ -74,6 +76,11 @@ def filled_cells(row: Mapping[str, object]) -> dict[str, str]:
     if _LOOKS_LIKE_A_DTYPE.search(kind := cells.pop("type", "")):
         cells.setdefault("dtype", kind)
     return cells
+
+
+def hides_dtype(heading: str, cell: object) -> bool:
+    """Whether a column that means nothing to us seems to say what type an operand has."""
+    return bool(_ABOUT_TYPES.search(heading) and _LOOKS_LIKE_A_DTYPE.search(str(cell).strip()))
 
 
 def names_dtype(cells: Mapping[str, str]) -> bool:

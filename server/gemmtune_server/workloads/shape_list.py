@@ -5,15 +5,17 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gemmtune_kernels.dtypes import DType
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_server.workloads.row import (
+    SHAPE,
     column_named,
     filled_cells,
+    hides_dtype,
     names_dtype,
     parse_row,
     shape_cells,
@@ -39,41 +41,58 @@ def is_json_lines(text: str) -> bool:
     return len(documents) > 1
 
 
+def is_shape_lines(text: str) -> bool:
+    """Whether the first line that says anything is `MxNxK`."""
+    return bool(SHAPE.fullmatch(next(_content_lines(text), (0, ""))[1]))
+
+
+def read_shape_lines(text: str, name: str, options: Options, workload: Workload) -> None:
+    rows = _Rows(name, options, workload)
+    for number, line in _content_lines(text):
+        with workload.attempt(f"{name}:{number}"):
+            rows.add_item(line)
+
+
 def read_json_lines(text: str, name: str, options: Options, workload: Workload) -> None:
     rows = _Rows(name, options, workload)
-    for number, line in enumerate(text.split("\n"), start=1):
-        if line.strip() and not line.lstrip().startswith("#"):
-            with workload.attempt(f"{name}:{number}"):
-                try:
-                    item = json.loads(line.strip().rstrip(","))
-                except (ValueError, RecursionError):
-                    raise InvalidProblem("not valid JSON") from None
-                rows.add_item(item)
+    for number, line in _content_lines(text):
+        with workload.attempt(f"{name}:{number}"):
+            try:
+                item = json.loads(line.rstrip(","))
+            except (ValueError, RecursionError):
+                raise InvalidProblem("not valid JSON") from None
+            rows.add_item(item)
 
 
 def read_json(document: Any, name: str, options: Options, workload: Workload) -> None:
-    """A list of shapes, one shape, or an object that holds lists of them under any names."""
-    items = document
-    if isinstance(document, dict):
-        lists = [value for value in document.values() if isinstance(value, list)]
-        one_shape = _has_sizes([column_named(key) for key in document])
-        items = [document] if one_shape else [item for found in lists for item in found]
+    """A list of shapes, one shape, or an object that holds either under any names.
+
+    A dtype beside them holds for each that names none.
+    """
+    items, shared = document, {}
+    if _is_shape(document):
+        items = [document]
+    elif isinstance(document, dict):
+        items = [item for key, value in document.items() for item in _items_under(key, value)]
+        shared = {key: value for key, value in document.items() if column_named(key) == "dtype"}
     if not items:
         raise WorkloadError("this JSON holds neither a model's config nor shapes with m, n and k")
     rows = _Rows(name, options, workload)
+    defaults = rows.columns(shared.items())
     for number, item in enumerate(items, start=1):
         with workload.attempt(f"{name}, item {number}"):
-            rows.add_item(item)
+            rows.add_item(item, **defaults)
 
 
 def read_table(text: str, name: str, options: Options, workload: Workload) -> None:
     delimiter = _find_delimiter(text)
     rows = _Rows(name, options, workload)
-    header: list[str | None] = []
+    header: list[str] = []
     has_rows = False
     for number, cells in _split(text, delimiter):
         if _has_sizes(columns := [column_named(cell) for cell in cells]):
-            header = _checked(columns, number, options)  # Lists get joined, headers and all.
+            _check_header(columns, number, options)
+            header = cells  # Lists get joined, headers and all.
         elif header and not _RULE.fullmatch("".join(cells)) and not cells[0].startswith("#"):
             has_rows = True
             with workload.attempt(f"{name}:{number}"):
@@ -81,7 +100,7 @@ def read_table(text: str, name: str, options: Options, workload: Workload) -> No
                     raise InvalidProblem(f"{len(cells)} values under {len(header)} headings")
                 if _SUMMARY.fullmatch(cells[0].strip()):
                     raise InvalidProblem("a row that sums up the others is no shape")
-                rows.add({key: cell for key, cell in zip(header, cells, strict=False) if key})
+                rows.add(rows.columns(zip(header, cells, strict=False)))
     if not has_rows:
         workload.skip(name, "a header, but no rows")
 
@@ -94,13 +113,27 @@ class _Rows:
     options: Options
     workload: Workload
 
-    def add_item(self, item: object) -> None:
+    def columns(self, cells: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        """The cells by column, given each with its heading."""
+        row = {}
+        for heading, cell in cells:
+            if column := column_named(heading):
+                row[column] = cell
+            elif hides_dtype(heading, cell):
+                self.workload.note(
+                    self.name,
+                    f"the column {heading.strip()[:40]!r} is not read; if it gives an operand's "
+                    "type, name it dtype, weight_dtype or out_dtype",
+                )
+        return row
+
+    def add_item(self, item: object, **defaults: Any) -> None:
         if isinstance(item, dict):
-            self.add({column: item[key] for key in item if (column := column_named(key))})
+            self.add(defaults | self.columns(item.items()))
         elif isinstance(item, list) and len(item) == 3:
-            self.add(dict(zip("mnk", item, strict=True)))
+            self.add(defaults | dict(zip("mnk", item, strict=True)))
         elif isinstance(item, str):
-            self.add(shape_cells(item))
+            self.add(defaults | shape_cells(item))
         else:
             raise InvalidProblem("neither an object with m, n and k, [m, n, k] nor MxNxK")
 
@@ -121,13 +154,28 @@ def _has_sizes(columns: Sequence[str | None]) -> bool:
     return "n" in columns and "k" in columns
 
 
-def _checked(header: list[str | None], line: int, options: Options) -> list[str | None]:
+def _is_shape(item: object) -> bool:
+    return isinstance(item, dict) and _has_sizes([column_named(key) for key in item])
+
+
+def _items_under(key: str, value: Any) -> list[Any]:
+    if _is_shape(value):
+        return [{"layer": key} | value]
+    return value if isinstance(value, list) else []
+
+
+def _content_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each line that is neither blank nor a comment, with its number."""
+    lines = enumerate(map(str.strip, io.StringIO(text)), start=1)
+    return ((number, line) for number, line in lines if line and not line.startswith("#"))
+
+
+def _check_header(header: list[str | None], line: int, options: Options) -> None:
     if "m" not in header and not options.m:
         raise WorkloadError(f"the header on line {line} has no column m: add one, or give --m")
     for column in filter(None, header):
         if header.count(column) > 1 and column != "layer":
             raise WorkloadError(f"the header on line {line} has two columns for {column}")
-    return header
 
 
 def _find_delimiter(text: str) -> str:

@@ -34,6 +34,9 @@ SAVED = {
     "json in an object": json.dumps({"version": 2, "shapes": OBJECTS}),
     "json lines": "\n\n".join(map(json.dumps, OBJECTS)),
     "pasted json": f"```json\n// From the wiki.\n{json.dumps(OBJECTS)}\n```",
+    "json by name": json.dumps(dict(zip("qv", OBJECTS, strict=True))),
+    "json with a default": json.dumps({"dtype": "half", "shapes": [OBJECTS[0], [3, 640, 2048]]}),
+    "a shape on each line": "# Two layers.\n16x4096x1024\n\n3x640x2048 fp16",
     "json of text": json.dumps([str(problem) for problem in PROBLEMS]),
 }
 
@@ -89,6 +92,13 @@ def test_the_dtype_option_fills_gaps_only_and_an_assumption_is_stated(read):
     text = "m,n,k,dtype\n1,128,128,\n2,128,128,fp16"
     assert [problem.dtype for problem in read(text, dtype=DType.FP8).problems] == ["fp8", "fp16"]
     assert "taken as bf16" in next(iter(read(text).notes))
+
+
+def test_a_type_is_never_passed_over_in_silence(read):
+    (line,) = read("m,n,k,dtype,dtype_w\n1,64,128,bf16,int8").skipped
+    assert "'int8'" in line
+    (note,) = read("m,n,k,dtype,quantisation,kernel\n1,64,128,bf16,int8,fp16_tn").notes
+    assert "'quantisation' is not read" in note
 
 
 def test_duplicates_merge_and_keep_their_names(read):
