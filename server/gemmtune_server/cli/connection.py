@@ -1,6 +1,7 @@
 """Reach the service: one that is running, or one started for the length of a command."""
 
 import os
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -82,10 +83,18 @@ class Target:
             return
 
         gpus = worker_gpus(self.replay) if workers else []
+        from gemmtune_server.api.security import Security
         from gemmtune_server.api.server import Settings, running
 
-        settings = Settings(database_url(self.db), listen="127.0.0.1:0", tune_misses=False)
-        with running(settings, gpus) as server, Client(server.address, **client_options) as client:
+        token = secrets.token_hex()  # Other users of the machine can reach the port.
+        security = Security(write_token=token)
+        settings = Settings(
+            database_url(self.db), "127.0.0.1:0", tune_misses=False, security=security
+        )
+        with (
+            running(settings, gpus) as server,
+            Client(server.address, token=token, **client_options) as client,
+        ):
             yield Session(client, server.check if gpus else None)
 
     @property

@@ -31,8 +31,10 @@ def backup(
 ) -> None:
     """Copy an SQLite database consistently, even while it is in use."""
     from gemmtune_server.store import maintenance
+    from gemmtune_server.store.database import Database
 
-    with _opened(db) as database:
+    require_existing(db)
+    with Database(database_url(db)) as database:  # Not migrated: an upgrade may be what follows.
         maintenance.backup(database, file)
     _report(as_json, {"file": str(file)}, f"Copied {database} to {file}.")
 

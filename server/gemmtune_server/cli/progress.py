@@ -2,13 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from gemmtune import Client
+from gemmtune import Client, ServiceUnavailable
 from gemmtune._wire import decode_problem, decode_spec
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.context import Context
@@ -101,7 +101,9 @@ def served_devices(client: Client) -> list[str]:
 
 def warn_if_waiting(client: Client, job: pb.Job) -> None:
     if job.waiting_for:
-        served = ", ".join(sorted(set(served_devices(client))))
+        served = ""
+        with suppress(ServiceUnavailable):  # A hint must not end a watch that would wait it out.
+            served = ", ".join(sorted(set(served_devices(client))))
         others = f" There are workers for {served}." if served else ""
         output.warn(f"No worker serves {', '.join(job.waiting_for)}, so the job waits.{others}")
 

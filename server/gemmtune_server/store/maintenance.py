@@ -44,9 +44,9 @@ def backup(database: Database, path: Path) -> None:
                 copy.execute("UPDATE state SET epoch = ''")
                 copy.commit()
             draft.replace(path)
-    except (OSError, sqlite3.Error) as error:
+    except (OSError, sqlite3.Error, sa.exc.DBAPIError) as error:
         cause = getattr(error, "strerror", None) or describe(error)
-        raise InvalidMaintenance(f"cannot write {path}: {cause}") from None
+        raise InvalidMaintenance(f"cannot copy {database} to {path}: {cause}") from None
 
 
 def renew_epoch(database: Database) -> None:

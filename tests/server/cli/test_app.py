@@ -1,13 +1,18 @@
 """What holds for every command."""
 
 import socket
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import typer
 
-from gemmtune_server.cli import app
+from gemmtune import Client, ServiceError, ServiceUnavailable
+from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_server.cli import app, progress
+from gemmtune_server.cli.connection import Target
 
 
 def commands(group):
@@ -93,3 +98,30 @@ def test_a_plain_install_says_what_to_install():
     )
     assert (child.returncode, child.stderr.count("\n")) == (1, 1)
     assert "`server` extra" in child.stderr
+
+
+def test_a_backup_leaves_an_older_schema_as_it_is(gemmtune, tmp_path):
+    source, copy = tmp_path / "old.db", tmp_path / "copy.db"
+    gemmtune("db upgrade --db", source)
+    with closing(sqlite3.connect(source, isolation_level=None)) as connection:
+        connection.execute("UPDATE alembic_version SET version_num = '0004'")
+    assert gemmtune("db backup --db", source, copy).code == 0
+    for path in (source, copy):
+        with closing(sqlite3.connect(path)) as connection:
+            assert connection.execute("SELECT * FROM alembic_version").fetchall() == [("0004",)]
+
+
+def test_a_commands_own_service_admits_nobody_else(tmp_path):
+    with Target(db=str(tmp_path / "db")).connect() as own:
+        stranger = Client(own.service.address, device="h100", cache_dir=False)
+        with stranger, pytest.raises(ServiceError, match="bearer token"):
+            stranger.job(1).cancel()
+
+
+def test_a_job_is_said_to_wait_even_if_the_workers_cannot_be_listed(capsys, monkeypatch):
+    def unavailable(_client):
+        raise ServiceUnavailable("restarting")
+
+    monkeypatch.setattr(progress, "served_devices", unavailable)
+    progress.warn_if_waiting(None, pb.Job(waiting_for=["h100"]))
+    assert "No worker serves h100" in capsys.readouterr().err

@@ -80,7 +80,15 @@ def test_the_manuals_example_runs_as_written(gemmtune):
     assert "1 tuned" in tune.err and "measured" in best.out and "finalist" in explain.out
 
 
-def test_an_interrupt_cancels_an_embedded_job(gemmtune):
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with SIGINT ignored, and their children inherit that."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_an_interrupt_cancels_an_embedded_job(gemmtune, interruptible):
     with started(f"tune 1x64x64 --replay {CARD} --device a10") as tune:
         assert "No worker serves sm86" in tune.stderr.readline()
         tune.send_signal(signal.SIGINT)
