@@ -32,7 +32,8 @@ Timings = dict[LaunchSpec, Timing]
 _HEAT = IterationCount(3)
 _HEAT_MARGIN, _FINAL_MARGIN = 0.08, 0.03
 _FINAL_PRECISION = 0.003
-_HEAVY_US = 100.0
+_HEAVY_ROWS = 512
+"""With this many rows to each weight matrix, tensor cores draw all the power there is."""
 _ADMISSION_SHARE = 0.4
 """Of a time budget, after which no more candidates are let in. Racing them takes the rest."""
 
@@ -111,8 +112,7 @@ class _Search:
                 self._admit(self._next_shortlist())
             finalists = self._heats()
             if self._right_in_range(finalists):
-                criterion = self._final_criterion(self._field.candidates[finalists[0]].timing)
-                timings = self._race([*finalists, *self._baseline], criterion)
+                timings = self._race([*finalists, *self._baseline], self._final_criterion())
                 if self._contenders(timings):
                     return timings
         raise self._field.no_winner()
@@ -180,10 +180,10 @@ class _Search:
                         self._disqualify(spec, rejection.fate, f"at m = {m}: {rejection}")
         return bool(specs) and all(spec in self._errors for spec in specs)
 
-    def _final_criterion(self, leader: Timing | None) -> StoppingCriterion:
+    def _final_criterion(self) -> StoppingCriterion:
         rounds = self._reach.final_rounds
         enough: StoppingCriterion = ConfidenceInterval(0.95, _FINAL_PRECISION, rounds)
-        if leader and leader.median_us > _HEAVY_US:
+        if self._problem.m >= _HEAVY_ROWS * max(self._problem.groups, 1):
             enough = TimeBudget(self._reach.heavy_final_s, min_samples=rounds)
         if math.isinf(self._budget_s):
             return enough

@@ -43,8 +43,8 @@ REACH = {
     ),
     Effort.DEFAULT: Reach(
         horizon=1.7,
-        entrants=32,
-        newcomers=(14, 6),
+        entrants=44,
+        newcomers=(20, 10),
         survivors=6,
         finalists=4,
         final_rounds=15,

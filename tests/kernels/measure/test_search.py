@@ -171,11 +171,11 @@ def test_a_disturbed_race_is_run_again_and_marked_if_that_does_not_help(gpu, dis
 
 
 @pytest.mark.parametrize(
-    ("factor", "budget_s", "stops"), [(1, None, True), (50, None, False), (50, 0, True)]
+    ("m", "budget_s", "stops"), [(64, None, True), (1024, None, False), (1024, 0, True)]
 )
-def test_a_heavy_final_outlasts_the_burst_unless_the_budget_is_spent(gpu, factor, budget_s, stops):
-    gpu.times_us = {spec: factor * time_us for spec, time_us in gpu.times_us.items()}
-    search(gpu, budget_s=budget_s)
+def test_a_heavy_final_outlasts_the_burst_unless_the_budget_is_spent(m, budget_s, stops):
+    gpu = ScriptedGpu(PROBLEM.with_m(m))
+    tune(gpu, TuneRequest(problem=PROBLEM.with_m(m), budget_s=budget_s))
     assert gpu.criterion.satisfied([1.0] * 15, elapsed_s=0.1) is stops
     assert gpu.criterion.satisfied([1.0] * 15, elapsed_s=0.5)
 
