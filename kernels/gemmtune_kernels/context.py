@@ -1,17 +1,19 @@
 """Planning: which kernels can run a problem on a device class, how, and how fast. Needs no GPU."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from gemmtune_kernels import cost
+from gemmtune_kernels.buckets import bucket_m
 from gemmtune_kernels.desc import GemmDesc
 from gemmtune_kernels.device import DeviceClass, parse_device
 from gemmtune_kernels.dtypes import Element
 from gemmtune_kernels.errors import InfeasibleSpec, InvalidProblem
 from gemmtune_kernels.families import FAMILIES, all_kernels, cublaslt, kernel_of
 from gemmtune_kernels.families.kernel import Kernel, Setting
+from gemmtune_kernels.families.portable import Portable
 from gemmtune_kernels.layout import MatrixLayout, Operation
 from gemmtune_kernels.operation import describe
 from gemmtune_kernels.plan import LaunchPlan, ceil_div
@@ -136,12 +138,14 @@ class Context:
 
     def candidates(self, limits: Limits = _NO_LIMITS) -> list[Estimate]:
         """Every spec of our own kernels that is worth racing, likeliest winner first."""
+        allowed = (kernel for kernel in all_kernels() if limits.allows_family(kernel.family))
         estimates = [
             Estimate(swizzled, time_us)
-            for spec, time_us in self._estimates(limits)
+            for kernel in self.filter(allowed).feasible
+            for spec, time_us in self.populate(kernel, limits)
             for swizzled in self.swizzle(spec, _RACED_SWIZZLES)
         ]
-        return sorted(estimates, key=_fastest_first)
+        return sorted(estimates, key=lambda estimate: (estimate.time_us, estimate.spec))
 
     def estimate(self, limits: Limits = _NO_LIMITS) -> LaunchSpec:
         """The best guess for a problem that has not been tuned."""
@@ -149,12 +153,12 @@ class Context:
         problem = self.problem
         if library_can and (problem.m > _ESTIMATED_MAX_M or problem.empty):
             return cublaslt.DEFAULT_SPEC
-        best = min(self._estimates(limits), key=_fastest_first, default=None)
-        if library_can and (best is None or best.spec.family == "portable"):
+        best = _likeliest_winner(self.device, problem.with_m(bucket_m(problem.m)), limits)
+        if library_can and (best is None or best.family == Portable.family):
             return cublaslt.DEFAULT_SPEC
         if best is None:
             raise InfeasibleSpec(self._why_nothing_runs(limits))
-        return best.spec
+        return self.adopt(best)
 
     def adopt(self, spec: LaunchSpec) -> LaunchSpec:
         """Check a spec from elsewhere, or from another m, and give it this problem's workspace."""
@@ -181,11 +185,6 @@ class Context:
 
     def roofline_us(self) -> float:
         return cost.roofline_us(self.problem, self.device)
-
-    def _estimates(self, limits: Limits) -> Iterator[Estimate]:
-        allowed = (kernel for kernel in all_kernels() if limits.allows_family(kernel.family))
-        for kernel in self.filter(allowed).feasible:
-            yield from self.populate(kernel, limits)
 
     def _objection(self, kernel: Kernel) -> str | None:
         if objection := next(kernel.objections(self.problem, self.device), None):
@@ -241,8 +240,10 @@ class Context:
         return f"no kernel can run {self.problem} on {self.device} ({listed})"
 
 
-def _fastest_first(estimate: Estimate) -> tuple[float, LaunchSpec]:
-    return estimate.time_us, estimate.spec
+@lru_cache(maxsize=1024)
+def _likeliest_winner(device: DeviceClass, problem: Problem, limits: Limits) -> LaunchSpec | None:
+    """Planning takes milliseconds, too long to spend on each new m of a bucket."""
+    return next((spec for spec, _ in Context(device, problem).candidates(limits)), None)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -19,6 +19,7 @@ from gemmtune_kernels.layout import (
 )
 
 MAX_EXTENT = 1 << 24
+MAX_ELEMENTS = 1 << 42
 MAX_BATCH = 65535
 MAX_GROUPS = 1024
 FP8_BLOCK = 128
@@ -218,6 +219,11 @@ class Problem:
         }
 
     def _objections(self) -> Iterator[str]:
+        weights = self.n * self.k * max(self.groups, 1)
+        elements = self.batch * max(self.m * self.k, weights, self.m * self.n)
+        if elements > MAX_ELEMENTS:
+            yield f"an operand of {self.m}x{self.n}x{self.k} has {elements:.1e} elements: too many"
+
         activations = {
             DType.W4A16: HALF_ELEMENTS,
             DType.FP8: (Element.E4M3, *HALF_ELEMENTS),

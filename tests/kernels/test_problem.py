@@ -62,6 +62,7 @@ def test_usual_spellings_of_a_type(spelling):
     [
         ({"m": -1}, "m must be between"),
         ({"n": 10**12}, "n must be between"),
+        ({"m": 1 << 24, "n": 1 << 24}, "elements: too many"),
         ({"k": 1.5}, "k must be a whole number"),
         ({"m": True}, "m must be a whole number"),
         ({"dtype": "int8"}, "unknown dtype 'int8'"),

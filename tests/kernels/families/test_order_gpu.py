@@ -89,13 +89,14 @@ def test_fp8_kernels_wait_for_the_quantiser(m):
 
     problem = Problem(m, 2048, 2048, "fp8")
     trial = Trial(problem)
+    given = trial.operands()
     x = Trial(Problem(m, 8, 2048)).a.matrix().view(ml_dtypes.bfloat16)
 
     def product(kernel, pdl):
         with cupy.cuda.Stream() as stream:
             stream.begin_capture()
             tokens = quantise_activations(x, "block", pdl=pdl)
-            operands = replace(trial.operands(), a=tokens.matrix_param(), u=tokens.scale_param())
+            operands = replace(given, a=tokens.matrix_param(), u=tokens.scale_param())
             kernel.launch(operands, stream.ptr, pdl=pdl)
             graph = stream.end_capture()
             tokens.scales.data.memset_async(0xFF, tokens.scales.nbytes)

@@ -15,21 +15,19 @@ DEVICE void prefetch_maps(const TensorMap& token_map, const TensorMap& weight_ma
   if (!kCopiesTokens) ptx::prefetch_map(token_map);
 }
 
-// Starts a block's first weights on their way to L2, by plain addresses. DRAM then works while the
-// barriers are set up, the tensor maps are fetched and, under PDL, the previous kernel ends.
-// The first warpgroup does it.
+// Under PDL, the first warpgroup sends a block's first weights on their way to L2 while the
+// previous kernel ends. Other launches must not: these lines outlive the evict-first ones, so a
+// race would find them still in L2, and favour whichever spec has the most blocks.
 DEVICE void prefetch_weights(const GemmArgs& args, const Tile& tile, KRange steps) {
-  constexpr u32 kLineBytes = 256;
+  if (kGrouped || !args.starts_early) return;
+  constexpr u32 kLineBytes = 256, kLines = (64 << 10) / kLineBytes;
   constexpr u32 kRuns = kInt4 ? kTileN / kStripRows : kTileN;  // Each is contiguous along k.
   constexpr u32 kRunStepBytes = kStageWeightBytes / kRuns;
-  constexpr u32 kBudgetBytes = kInt4 ? 8 << 10 : 32 << 10;  // Packed weights wait for no map.
-  const u32 lines = (args.starts_early ? 64 << 10 : kBudgetBytes) / kLineBytes;
   const u32 run_bytes = kInt4 ? Blob::offset(1, 0, args.k) : args.k * (kBits<kTypeB> / 8);
   const u32 end = min(run_bytes, steps.end * kRunStepBytes);
-  const auto weights = kInt4 ? args.weights(tile.group, Blob::matrix_bytes(args.n, args.k))
-                             : args.weights(tile.group);
+  const auto weights = args.weights(0);
 #pragma unroll 1
-  for (u32 line = threadIdx.x; line < lines; line += kWarpgroupThreads) {
+  for (u32 line = threadIdx.x; line < kLines; line += kWarpgroupThreads) {
     const u32 row = tile.column + line % kRuns * (kTileN / kRuns);
     const u32 offset = steps.begin * kRunStepBytes + line / kRuns * kLineBytes;
     if (row >= args.n || offset + sizeof(u32) > end) continue;

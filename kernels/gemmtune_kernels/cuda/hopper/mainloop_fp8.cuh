@@ -20,7 +20,7 @@ class Block {
     ptx::wgmma_commit();
   }
 
-  // The block's wgmmas must have been waited for, which also brings the warp's lanes together.
+  // The block's wgmmas must have been waited for.
   DEVICE void add_to(float (&total)[kMmaN / 2]) {
     pin_all(sums_);
 #pragma unroll

@@ -51,6 +51,7 @@ class Ring {
 
   // Each warp that read the stage tells every block that writes to it.
   static DEVICE void release(int stage) {
+    if (kFp8 || kInt4) __syncwarp();  // Every lane reads scales or codes from it.
     if constexpr (kMulticastBlocks == 1) {
       if (lane_index() == 0) ptx::arrive(empty_barrier(stage));
     } else if (lane_index() < kMulticastBlocks) {

@@ -70,7 +70,7 @@ DEVICE Vector<u32, 4> load_streaming(const void* source) {
   return v;
 }
 
-// Into L2, as a side effect of copying one word to `sink`. It beats two `prefetch` instructions.
+// Into L2, as a side effect of copying one word to `sink`.
 DEVICE void prefetch_256_bytes(const void* source, SharedAddress sink) {
   asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 4;" :: "r"(sink), "l"(source));
 }
