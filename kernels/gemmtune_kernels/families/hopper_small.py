@@ -14,7 +14,6 @@ from gemmtune_kernels.families.hopper import (
     copies_rows,
 )
 from gemmtune_kernels.families.kernel import Setting, blocks_that_fit, packed_group_size
-from gemmtune_kernels.layout import Activation
 from gemmtune_kernels.plan import Grid, LaunchPlan, ceil_div, round_up
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
@@ -150,7 +149,6 @@ class HopperSmall(HopperKernel):
     def _most_resident_blocks(self, problem: Problem) -> int:
         """As many as leave each thread the registers it needs; the compiler is held to this."""
         spare = _SPARE_REGISTERS[self.weight_bits] + (12 if problem.groups else 0)
-        registers = max(self.mainloop_registers(problem) + spare, 56)
-        if problem.activation is Activation.GELU:
-            registers += 8 if self.weight_bits == 4 else 16
+        for_adding_parts = 56 if self.teams == 1 else 72
+        registers = max(self.mainloop_registers(problem) + spare, for_adding_parts)
         return min(blocks_that_fit(self._threads(problem), registers), _MOST_RESIDENT_BLOCKS)

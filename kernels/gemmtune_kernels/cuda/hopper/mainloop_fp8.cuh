@@ -13,6 +13,7 @@ class Block {
   DEVICE void start(const Ring& ring, int warpgroup, int strip, int slab) {
     const StageOperands operands(ring, warpgroup);
     load_scales(ring.scales() + slab * kScaleSlabBytes, warpgroup * kStrips + strip);
+    __syncwarp();
     pin_all(sums_);
     ptx::wgmma_fence();
 #pragma unroll

@@ -80,6 +80,7 @@ DEVICE void multiply_scaling_weights(Ring& ring, int warpgroup, int steps, Sums&
       ptx::wgmma_wait<1>();
       if (unit == 0 && step) Ring::release(previous_stage);
     }
+    __syncwarp();
     previous_stage = ring.stage();
   }
   on_issued();
@@ -101,6 +102,7 @@ DEVICE void multiply_scaling_sums(Ring& ring, int warpgroup, int steps, Sums& su
     ThreadBlob blobs[kBlobsPerStrip];
 #pragma unroll
     for (int b = 0; b < kBlobsPerStrip; ++b) blobs[b].load(blob_address(ring, warpgroup, b));
+    __syncwarp();
     blobs[0].unpack(0, fragments[0]);
 #pragma unroll
     for (int b = 0; b < kBlobsPerStrip; ++b) {

@@ -49,9 +49,9 @@ class Ring {
   // On the first lap this names the phase before the first, and so passes at once.
   DEVICE void wait_until_empty() const { ptx::wait(empty_barrier(stage_), ~lap_ & 1); }
 
-  // Each warp that read the stage tells every block that writes to it.
+  // Each warp that read the stage tells every block that writes to it. One lane speaks for all,
+  // so any that read the stage themselves must have met at a __syncwarp since.
   static DEVICE void release(int stage) {
-    if (kFp8 || kInt4) __syncwarp();  // Every lane reads scales or codes from it.
     if constexpr (kMulticastBlocks == 1) {
       if (lane_index() == 0) ptx::arrive(empty_barrier(stage));
     } else if (lane_index() < kMulticastBlocks) {
