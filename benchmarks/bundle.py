@@ -5,6 +5,7 @@
 With a server the specs are tuned there first; without one they are estimates. FP8 activations are
 quantised beforehand for both contenders. Host time is that of a C++ loop, beside a bare
 `cuLaunchKernel` of an empty kernel, with no parameters and with as many bytes of them as a GEMM's.
+The loop passes the same buffers each time, so the header finds their tensor maps remembered.
 """
 
 import argparse
@@ -163,7 +164,7 @@ def main():
         gemmtune.Client(server, families=OWN_FAMILIES, report_usage=False) as client,
     ):
         with ThreadPoolExecutor() as aside:  # g++ works while the kernels compile.
-            building = aside.submit(build_shim, Path(scratch), "-O2")
+            building = aside.submit(build_shim, Path(scratch), "-O2", "-Wno-error")
             client.warmup([p for dtype in DTYPES for p in problems_of(dtype)], tune=bool(server))
             shim, bare = building.result(), bare_functions()
         for dtype in DTYPES:

@@ -95,6 +95,21 @@ def test_the_driver_cannot_tell_the_header_from_python(shim, folder):
     assert launches[1::2] == launches[::2]
 
 
+def launch_on_many_buffers(shim, folder):
+    bundle, right = open_bundle(shim, folder), operands_for(DENSE, 16)
+    prepared = prepare(most_split(DENSE, FAMILY_OF[DENSE]), DENSE)
+    for i in [*range(300), *range(300)]:  # More than a thread remembers.
+        a = MatrixParam(0x1000 + 256 * (i % 150), DENSE.k + 8 * (i // 150))
+        prepared.launch(replace(right, a=a), 0x57, bundle.workspace, False)
+        bundle.launch(DENSE.key, replace(right, a=a), 0x57)
+
+
+def test_a_remembered_tensor_map_serves_only_its_own_buffer(shim, folder):
+    launches = run(launch_on_many_buffers, shim, folder)
+    assert len({str(launch) for launch in launches}) == 300
+    assert launches[1::2] == launches[::2]
+
+
 def call_wrongly(shim, folder):
     bundle, right = open_bundle(shim, folder), operands_for(DENSE, 16)
     split = list(FAMILY_OF)[1]

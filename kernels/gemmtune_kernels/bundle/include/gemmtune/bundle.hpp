@@ -10,6 +10,7 @@
 #include <memory>
 
 #include "requirements.hpp"
+#include "tensor_maps.hpp"
 
 namespace gemmtune {
 
@@ -128,7 +129,8 @@ class Bundle {
     std::size_t count = 0;
     for (const auto& map : plan.tensor_maps) {
       maps[count] = {};
-      const CUresult result = map ? encode(*map, call, &maps[count]) : CUDA_SUCCESS;
+      const CUresult result =
+          map ? detail::recall_or_encode_map(*map, call, &maps[count]) : CUDA_SUCCESS;
       if (result) return driver_failure(result, "encoding a tensor map");
       parameters[count] = &maps[count];
       ++count;
@@ -159,26 +161,6 @@ class Bundle {
     }
     const CUresult result = cuLaunchKernelEx(&config, kernel.function, parameters, nullptr);
     return result ? driver_failure(result, "the launch") : Status{};
-  }
-
-  static CUresult encode(const detail::TensorMapPlan& plan, const Call& call, CUtensorMap* map) {
-    const Matrix& matrix = call.*plan.matrix;
-    const cuuint64_t rows = plan.rows ? plan.rows : call.m;
-    const cuuint64_t extents[] = {cuuint64_t(plan.columns), rows};
-    const cuuint64_t stride_bytes = matrix.stride * plan.element_bytes;
-    const cuuint32_t box[] = {cuuint32_t(plan.box_columns), cuuint32_t(plan.box_rows)};
-    const cuuint32_t steps[] = {1, 1};
-    const auto type = plan.element_bytes == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                      : plan.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-    const auto swizzle = plan.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
-                         : plan.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                         : plan.swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
-                                                    : CU_TENSOR_MAP_SWIZZLE_NONE;
-    return cuTensorMapEncodeTiled(map, type, 2, const_cast<void*>(matrix.address), extents,
-                                  &stride_bytes, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   }
 
   static int attribute(CUdevice_attribute which) {
