@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.message import Message
 
 from gemmtune._errors import InvalidOption, InvalidRequest, ServiceError, ServiceUnavailable
-from gemmtune._fork import ForkAware
+from gemmtune._fork import ForkAware, keep_grpc_running
 from gemmtune._wire import MAX_MESSAGE_BYTES
 from gemmtune.v1.tuner_pb2_grpc import TunerServiceStub
 
@@ -117,6 +117,7 @@ class Service(ForkAware):
             if self._closed:
                 raise ServiceError("the client is closed", _Code.FAILED_PRECONDITION)
             if self._channel is None:
+                keep_grpc_running()
                 options = (*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", _is_remote(self.address)))
                 self._channel = (
                     grpc.secure_channel(self.address, self._credentials, options)

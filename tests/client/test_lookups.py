@@ -202,7 +202,13 @@ sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 0)
 """
 
 
-def test_parent_and_child_both_keep_watching_after_a_fork(server):
+@pytest.mark.parametrize("with_grpcs_python_hooks", [False, True])
+def test_parent_and_child_both_keep_watching_after_a_fork(
+    server, monkeypatch, with_grpcs_python_hooks
+):
+    monkeypatch.delenv("GRPC_ENABLE_FORK_SUPPORT", raising=False)
+    if with_grpcs_python_hooks:
+        monkeypatch.setenv("GRPC_ENABLE_FORK_SUPPORT", "1")
     command = [sys.executable, "-c", FORKING_PROGRAM, server.address]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as program:
         assert program.stdout.readline() == "forked\n"
