@@ -62,9 +62,11 @@ class TableCache:
         revision = self._table.revision
         if revision == self._saved or (time.monotonic() < self._rest_until and not urgently):
             return
+        if not (parts := self._table.dump()):
+            return
         self._rest_until = time.monotonic() + _SAVE_INTERVAL_S
         # Messages that are laid end to end parse as their union.
-        body = b"".join(part.SerializeToString() for part in self._table.dump())
+        body = b"".join(part.SerializeToString() for part in parts)
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(self._path, _MAGIC + hashlib.sha256(body).digest() + body)

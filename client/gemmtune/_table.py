@@ -23,6 +23,7 @@ class Table:
     def __init__(self, device: DeviceClass | None, constraints: Constraints) -> None:
         self.constraints = constraints
         self.revision: Revision | None = None
+        """None before the first update, and during each."""
         self.frozen = False
         self.listeners: list[Listener] = []
         self._index = KernelIndex(device) if device else None
@@ -62,9 +63,10 @@ class Table:
         reset = parts[0].reset
         index = KernelIndex(parse_device(parts[0].device)) if reset else self.index
         environment = index.environment
+        self.revision = None
         for update in updates:
             index.apply(update)
-        self._index, self.revision = index, decode_revision(parts[-1].revision)
+        self._index = index
 
         keys = {best.key for update in updates for best in update.bests}
         keys |= {pin.key for update in updates for pin in update.pins}
@@ -72,6 +74,7 @@ class Table:
         if everything or keys:
             for listener in self.listeners:
                 listener(None if everything else keys)
+        self.revision = decode_revision(parts[-1].revision)
 
     def load(self, device: DeviceClass, contents: Update, revision: Revision) -> None:
         self._index = KernelIndex(device)
@@ -79,12 +82,14 @@ class Table:
         self.revision = revision
 
     def dump(self) -> list[pb.WatchKernelsResponse]:
-        """The update that makes another table equal to this one; empty if none has come."""
-        revision = self.revision  # Read first: resuming from too early a revision is harmless.
-        if revision is None:
+        """The update that makes another table equal to this one; empty if it is at no revision."""
+        if (revision := self.revision) is None:
             return []
         index = self.index
-        return list(encode_update(index.changes_after(0), index.device.name, revision, reset=True))
+        contents = index.changes_after(0)
+        if self.revision is not revision:
+            return []  # A client that froze at `revision` would get newer kernels than its peers.
+        return list(encode_update(contents, index.device.name, revision, reset=True))
 
     def digest(self) -> str:
         """Covers all that decides an answer, and not where the table came from."""

@@ -86,8 +86,8 @@ class Watcher(ForkAware):
             self._table.frozen = True
 
     def close(self) -> None:
-        self._closing.set()
         with self._paused():
+            self._closing.set()  # Only now, so that the last save finds the table at rest.
             if self._reporter:
                 self._reporter.join()
 

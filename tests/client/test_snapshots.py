@@ -1,11 +1,13 @@
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import gemmtune
-from gemmtune import Problem, SnapshotError, Source, _snapshot
+from gemmtune import Problem, SnapshotError, Source, _disk, _snapshot
+from gemmtune._index import KernelIndex
 from gemmtune._wire import encode_problem
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_server.api.server import Settings, running
@@ -166,6 +168,31 @@ def test_a_restart_can_freeze_from_the_disk_cache(server, connect):
     assert (restarted.freeze(revision), restarted.digest()) == (revision, digest)
     with pytest.raises(gemmtune.ServiceUnavailable):
         connect(cache_dir=False).freeze(revision)
+
+
+def test_the_cache_never_holds_more_than_its_revision(server, connect, monkeypatch):
+    changes_after, saving = KernelIndex.changes_after, threading.Event()
+
+    def overtaken(index, revision):
+        if threading.current_thread().name == "gemmtune-report" and not saving.is_set():
+            record(server.database, PINNED)
+            eventually(lambda: index.bests(PINNED.key, PINNED.m))
+            saving.set()
+        return changes_after(index, revision)
+
+    record(server.database)
+    frozen = connect(cache_dir=False)
+    revision, digest = frozen.freeze(), frozen.digest()
+    written = []
+    monkeypatch.setattr(KernelIndex, "changes_after", overtaken)
+    monkeypatch.setattr(_disk, "write_atomically", lambda *file: written.append(file))
+    with connect() as live:
+        live.sync()
+        assert saving.wait(60)
+    path, first_saved = written[0]  # As if the process had then been killed.
+    path.write_bytes(first_saved)
+    restarted = connect()
+    assert (restarted.freeze(revision), restarted.digest()) == (revision, digest)
 
 
 def test_a_freeze_at_an_unknown_revision_fails_and_the_client_goes_on(server, connect):
