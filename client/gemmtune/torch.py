@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -89,6 +89,15 @@ class TunedLinear(nn.Module):
     def extra_repr(self) -> str:
         weight = self._quantised or f"n={self.out_features} k={self.in_features}"
         return f"{weight}, bias={self.bias is not None}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A quantised weight moves with its model, but is never cast."""
+        before = dict(self.named_buffers())
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, array in self.named_buffers():
+            if array.dtype != before[name].dtype:
+                self._buffers[name] = before[name].to(array.device)
+        return self
 
     def _quantised_weight(self) -> QuantisedWeight:
         """Moving a module, or assigning to its state, replaces its buffers."""

@@ -86,6 +86,16 @@ def test_quantised_layers_load_a_saved_state(stand_in, assign):
         assert torch.equal(loaded(x), saved(x))
 
 
+def test_casting_a_model_leaves_its_quantised_weights_alone(stand_in):
+    saved, loaded, x = mlp(), mlp(), random(4, 256)
+    for model in (saved, loaded):
+        gemmtune.torch.swap_linear(model, frozen_client(), quantise="fp8")
+    loaded.to(torch.bfloat16).load_state_dict(saved.state_dict())
+    assert loaded[0].weight_scales.dtype == torch.float32
+    with torch.no_grad():
+        assert torch.equal(loaded(x), saved(x))
+
+
 def test_layers_that_are_left_alone_are_reported_with_the_reason(stand_in):
     model = nn.ModuleDict(
         {
