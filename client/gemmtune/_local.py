@@ -42,6 +42,7 @@ class Local(ForkAware):
         self._table: Table | None = None
         self._watcher: Watcher | None = None
         self._remembered: dict[Problem, tuple[Answer, Tally]] = {}
+        self._closed = False
         self._opening = threading.Lock()
         super().__init__()
 
@@ -111,6 +112,7 @@ class Local(ForkAware):
             self.sync()
 
     def close(self) -> None:
+        self._closed = True
         if self._watcher:
             self._watcher.close()
         if self._service:
@@ -136,8 +138,9 @@ class Local(ForkAware):
             if self._cache_dir:
                 cache = TableCache(table, self._cache_dir, self._service.address, name)
                 cache.load()
-            usage = self.usage if self._report_usage else None
-            self._watcher = Watcher(self._service, name, table, cache, usage)
+            if not self._closed:
+                usage = self.usage if self._report_usage else None
+                self._watcher = Watcher(self._service, name, table, cache, usage)
         return table
 
     def _forget(self, keys: set[str] | None) -> None:

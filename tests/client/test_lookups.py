@@ -238,6 +238,14 @@ def test_a_cached_table_gives_way_when_an_architecture_comes_to_mean_another_cla
     assert client.lookup(PROBLEM).device == H200.name
 
 
+def test_a_client_that_was_closed_before_its_first_lookup_starts_no_thread(connect):
+    client = connect()
+    client.close()
+    before = set(threading.enumerate())
+    assert client.lookup(PROBLEM).source is Source.ESTIMATED
+    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("gemmtune-")]
+
+
 def test_closing_a_client_ends_its_threads(connect):
     before = set(threading.enumerate())
     with connect() as client:
