@@ -192,7 +192,7 @@ class HopperPersistent(HopperKernel):
         p = problem
         loads = p.bias or p.channel_scale or p.reads_c or p.scaling not in (None, Scaling.BLOCK)
         busy_epilogue = loads or p.activation is Activation.GELU or not self._out_map(p)
-        if busy_epilogue and not (self.transposed and p.quantised):
+        if busy_epilogue and (self.weight_bits == 16 or not self.transposed):
             return _SPARE_REGISTERS_FOR_BUSY_EPILOGUE[self.weight_bits]
         follows_other_teams_tiles = p.groups and self.teams > 1
         return _SPARE_REGISTERS[self.weight_bits] + (12 if follows_other_teams_tiles else 0)
