@@ -1,6 +1,6 @@
 """Planning: which kernels can run a problem on a device class, how, and how fast. Needs no GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -176,6 +176,8 @@ class Context:
                 f"{spec} has a split, depth, swizzle or order unfit for {self.problem}"
             )
         workspace_bytes = kernel.workspace_bytes(setting, self.problem, self.device)
+        if workspace_bytes == spec.workspace_bytes:
+            return spec
         return replace(spec, workspace_bytes=workspace_bytes)
 
     def plan(self, spec: LaunchSpec) -> LaunchPlan:
@@ -189,7 +191,7 @@ class Context:
     def _objection(self, kernel: Kernel) -> str | None:
         if objection := next(kernel.objections(self.problem, self.device), None):
             return objection
-        if self._settings(kernel):
+        if any(self._settings(kernel)):
             return None
         if any(kernel.settings(self.problem, self.device)):
             return "it does not sum in the batch-invariant order"
@@ -201,8 +203,12 @@ class Context:
     def _library_objection(self) -> str | None:
         return next(cublaslt.objections(self.problem, self.device), None)
 
-    def _settings(self, kernel: Kernel) -> tuple[Setting, ...]:
-        return _allowed_settings(kernel, self.problem.key, self.device)
+    def _settings(self, kernel: Kernel) -> Iterator[Setting]:
+        settings = kernel.settings(self.problem, self.device)
+        if not self.problem.batch_invariant:
+            return settings
+        order = _invariant_order(self.problem.key, self.device)
+        return (each for each in settings if order and kernel.reduction_order(each) == order)
 
     def _misfits(self, family: list[Kernel]) -> dict[Kernel, str]:
         """Kernels whose token tile is mostly padding, or that read the weights far too often."""
@@ -246,24 +252,10 @@ def _likeliest_winner(device: DeviceClass, problem: Problem, limits: Limits) -> 
     return next((spec for spec, _ in Context(device, problem).candidates(limits)), None)
 
 
-@lru_cache(maxsize=1 << 14)
-def _allowed_settings(kernel: Kernel, key: str, device: DeviceClass) -> tuple[Setting, ...]:
-    problem = _any_problem(key)
-    settings = kernel.settings(problem, device)
-    if not problem.batch_invariant:
-        return tuple(settings)
-    order = _invariant_order(problem, device)
-    return tuple(each for each in settings if order and kernel.reduction_order(each) == order)
-
-
 @lru_cache(maxsize=1024)
-def _any_problem(key: str) -> Problem:
-    return Problem.from_key(key, m=1)
-
-
-@lru_cache(maxsize=1024)
-def _invariant_order(problem: Problem, device: DeviceClass) -> str | None:
-    """The order of the first kernel in the registry that has one and can run the problem."""
+def _invariant_order(key: str, device: DeviceClass) -> str | None:
+    """The order of the first kernel in the registry that has one and can run the key."""
+    problem = Problem.from_key(key, m=1)
     orders = (
         kernel.reduction_order(setting)
         for kernel in all_kernels()

@@ -73,13 +73,14 @@ class HopperSmall(HopperKernel):
     def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
         """For each split, the deepest pipelines with which one, two, … blocks share an SM."""
         steps, stage_bytes = self.steps(problem), self.stage_bytes(problem)
+        most_blocks = self._most_resident_blocks(problem)
         for split_k in _SPLITS:
             if split_k * self.teams > steps:
                 return
             fixed_bytes = BARRIER_AREA_BYTES + _DRIVER_BYTES_PER_BLOCK + self._reserved(split_k)
             enough = round_up(max(ceil_div(steps, split_k), 2 * self.teams), self.teams)
             depths = set()
-            for blocks in range(1, self._most_resident_blocks(problem) + 1):
+            for blocks in range(1, most_blocks + 1):
                 room = device.shared_bytes_per_sm // blocks - fixed_bytes
                 depths.add(min(room // stage_bytes, enough, MAX_STAGES) // self.teams * self.teams)
             for stages in sorted(depths):
