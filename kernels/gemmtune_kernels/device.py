@@ -8,6 +8,8 @@ from gemmtune_kernels.errors import UnknownDevice
 
 OLDEST_ARCH = 80
 HOPPER_ARCH = 90
+DRIVER_BYTES_PER_BLOCK = 1024
+"""The shared memory that the driver keeps for itself."""
 
 
 class _Architecture(NamedTuple):
@@ -58,7 +60,7 @@ class DeviceClass:
 
     @property
     def shared_bytes_per_block(self) -> int:
-        return self.shared_bytes_per_sm - 1024  # The driver keeps 1 KiB of each block's share.
+        return self.shared_bytes_per_sm - DRIVER_BYTES_PER_BLOCK
 
     @property
     def dense_tflops(self) -> float:

@@ -54,9 +54,6 @@ class Epilogue {
     return __fdividef(x, 1.0f + __expf(-x)) * affine(up_product, up, row);
   }
 
-  static DEVICE int gate_column(int out_column) {
-    return out_column + out_column / kGateInterleave * kGateInterleave;
-  }
   static DEVICE int out_column(int column) {
     return kGated ? column - column / (2 * kGateInterleave) * kGateInterleave : column;
   }

@@ -15,13 +15,13 @@ from gemmtune_kernels.families.kernel import (
 from gemmtune_kernels.layout import Striding
 from gemmtune_kernels.plan import KernelSource, TensorMap, ceil_div
 from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.weights.int4_layout import BLOB_DEPTH, packed_bytes
 
 STRIP_ROWS = 64
 WARPGROUP_THREADS = 128
 BARRIER_AREA_BYTES = 1024
 MAX_STAGES = 24
 _SLAB_ROW_BYTES = 128
-_BLOB_K = 128
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class HopperKernel(Kernel):
         yield from linear_layer_objections(p)
         if p.k == 0:
             yield "k is zero"
-        if p.dtype is DType.W4A16 and ceil_div(p.k, _BLOB_K) % (self.tile_k // _BLOB_K):
+        if p.dtype is DType.W4A16 and ceil_div(p.k, BLOB_DEPTH) % (self.tile_k // BLOB_DEPTH):
             yield f"steps of {self.tile_k} would read past the packed weights"
         if p.groups * p.n >= 2**31:
             yield "TMA cannot address so many weight rows"
@@ -85,8 +85,8 @@ class HopperKernel(Kernel):
             token_scales = self.mma_n // 4 if self.transposed else 0
             return strips * fragment + (1 + self.double_buffered) * (fragment + token_scales)
         if self.weight_bits == 4:
-            blob = 8 + 2 * _BLOB_K // packed_group_size(problem)
-            blobs = strips * self.tile_k // _BLOB_K
+            blob = 8 + 2 * BLOB_DEPTH // packed_group_size(problem)
+            blobs = strips * self.tile_k // BLOB_DEPTH
             return (strips + self.scales_sums) * fragment + 32 + blobs * blob
         return strips * fragment
 
@@ -144,12 +144,9 @@ class HopperKernel(Kernel):
         return self.tile_m * self.tile_k * problem.a_dtype.bits // 8
 
     def _weight_bytes(self, problem: Problem) -> int:
-        code_bytes = self.tile_n * self.tile_k * self.weight_bits // 8
-        if problem.dtype is not DType.W4A16:
-            return code_bytes
-        scale_and_zero_bytes = 3
-        groups = self.tile_n * self.tile_k // packed_group_size(problem)
-        return code_bytes + groups * scale_and_zero_bytes
+        if problem.dtype is DType.W4A16:
+            return packed_bytes(self.tile_n, self.tile_k, packed_group_size(problem))
+        return self.tile_n * self.tile_k * self.weight_bits // 8
 
 
 def copies_tokens(problem: Problem) -> bool:

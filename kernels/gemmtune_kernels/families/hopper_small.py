@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from gemmtune_kernels.cost import Work
-from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.device import DRIVER_BYTES_PER_BLOCK, DeviceClass
 from gemmtune_kernels.families.hopper import (
     BARRIER_AREA_BYTES,
     MAX_STAGES,
@@ -20,7 +20,6 @@ from gemmtune_kernels.spec import LaunchSpec
 
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _PATCH_ELEMENTS = 16 * 8
-_DRIVER_BYTES_PER_BLOCK = 1024
 _MOST_RESIDENT_BLOCKS = 4
 _SPARE_REGISTERS = {16: 36, 8: 36, 4: 20}
 
@@ -77,7 +76,7 @@ class HopperSmall(HopperKernel):
         for split_k in _SPLITS:
             if split_k * self.teams > steps:
                 return
-            fixed_bytes = BARRIER_AREA_BYTES + _DRIVER_BYTES_PER_BLOCK + self._reserved(split_k)
+            fixed_bytes = BARRIER_AREA_BYTES + DRIVER_BYTES_PER_BLOCK + self._reserved(split_k)
             enough = round_up(max(ceil_div(steps, split_k), 2 * self.teams), self.teams)
             depths = set()
             for blocks in range(1, most_blocks + 1):
@@ -92,7 +91,7 @@ class HopperSmall(HopperKernel):
         return super().reduction_order(setting) if in_one_pass else None
 
     def work(self, setting: Setting, problem: Problem, device: DeviceClass) -> Work:
-        block_bytes = self._shared_bytes(setting, problem) + _DRIVER_BYTES_PER_BLOCK
+        block_bytes = self._shared_bytes(setting, problem) + DRIVER_BYTES_PER_BLOCK
         resident = min(
             device.shared_bytes_per_sm // block_bytes, self._most_resident_blocks(problem)
         )
