@@ -157,7 +157,7 @@ def report(client: gemmtune.Client, effort: str) -> None:
 def main(argv: Sequence[str] = ()) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--db", help="keeps the tuning for the next run")
-    parser.add_argument("--effort", default="quick")
+    parser.add_argument("--effort", default="default")
     options = parser.parse_args(argv)
     with tempfile.TemporaryDirectory() as folder:
         database = options.db or Path(folder, "gemmtune.db")

@@ -52,9 +52,11 @@ class Dispatcher:
             raise InvalidProblem("out cannot be x: the product is written while x is read")
 
         stream = site.current_stream()
-        if site.quantise:
-            x = site.quantise(x, stream, pdl)
-            a_at, _ = READERS[type(x)](x)
+        token_scales = None
+        if site.quantiser:
+            scratch = site.allocate_scratch()  # Held until the GEMM is queued.
+            x_at, a_at = a_at, site.address_of(scratch)
+            token_scales = site.quantiser.launch_into(x_at, a_at, stream, pdl)
         a_stride, b_stride, c_stride, d_stride = site.strides
         operands = Operands(
             m=site.m,
@@ -69,7 +71,9 @@ class Dispatcher:
             operands.c, operands.beta = MatrixParam(c_at, c_stride), beta
         if site.fp8_weights:
             operands.v = w.scale_param()
-            if type(x) is Fp8Activations:
+            if token_scales:
+                operands.u = token_scales
+            elif type(x) is Fp8Activations:
                 operands.u = x.scale_param()
         route.launch(operands, stream, pdl)
         return out

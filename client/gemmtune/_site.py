@@ -1,5 +1,6 @@
 """What is done for every call of one signature, worked out at the first."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,14 +17,11 @@ from gemmtune._weight_table import WeightTable
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.layout import Activation, MatrixLayout, Scaling
+from gemmtune_kernels.layout import Activation, Order, Scaling
 from gemmtune_kernels.runtime import devices
 from gemmtune_kernels.runtime.arrays import TORCH, ArrayView, framework_of, view_of
-from gemmtune_kernels.weights import (
-    Fp8Activations,
-    QuantisedWeight,
-    activations,
-)
+from gemmtune_kernels.weights import Fp8Activations, QuantisedWeight, activations
+from gemmtune_kernels.weights.activations import Quantiser
 
 Extras = tuple[Array, Array, Array, Array, Array, Array]
 """bias, channel_scale, c, out, offsets and indices. Each may be None."""
@@ -41,8 +39,10 @@ class Site:
     strides: tuple[int, int, int, int]
     """Of A, B, C and D."""
     fp8_weights: bool
-    quantise: Callable[[Array, int, bool], Fp8Activations] | None
-    """Takes x, the stream and pdl, where x is to be turned into FP8."""
+    quantiser: Quantiser | None
+    """Where x is to be turned into FP8."""
+    allocate_scratch: Callable[[], Array]
+    """For the quantiser."""
     allocate_out: Callable[[], Array]
     address_of: Callable[[Array], int]
     current_stream: Callable[[], int]
@@ -60,24 +60,29 @@ def make_site(x: Any, w: Any, extras: Extras, options: Options, router: Router) 
     if token_scaling(problem) is Scaling.TENSOR and call.batch_invariant:
         raise InvalidProblem("one FP8 scale for all tokens depends on the batch: use finer scales")
 
-    route = quantise = None
-    if not problem.empty and not layouts.copies:
-        if scaling and context.device.has_fp8 and _is_quantisable(layouts.a):
-            all_fp8 = _with_fp8_activations(layouts)
-            if router.can_run(all_fp8.problem(context)):
-                quantise = _quantiser(call.x, token_scaling(problem) or scaling, router)
-                layouts, problem = all_fp8, context.problem
-        route = router.route(problem, ordinal)
+    framework = framework_of(x.data if isinstance(x, Fp8Activations) else x)
+    quantiser = None
+    if scaling and not problem.empty and _can_quantise(layouts, context, router):
+        tokens = replace(layouts.a, rows=math.prod(call.x.shape[:-1]))  # Not only those gathered.
+        if not Quantiser.can_read(tokens):
+            layouts.copies["x"] = tokens.element
+        scaling = token_scaling(problem) or scaling
+        sources = activations.kernel_sources(tokens.element, scaling)
+        router.load(sources, ordinal, framework.stream(ordinal))
+        quantiser = Quantiser(tokens, scaling, ordinal)
+        layouts = _with_fp8_activations(layouts)
+        problem = layouts.problem(context)
 
     _, a, b, c, d, out_shape, copies = layouts
-    framework = framework_of(x.data if isinstance(x, Fp8Activations) else x)
+    scratch_shape = (quantiser.scratch_bytes if quantiser else 0,)
     return Site(
-        route=route,
+        route=None if problem.empty or copies else router.route(problem, ordinal),
         copies={} if problem.empty else copies,
         m=problem.m,
         strides=(a.stride, b.stride, (c or d).stride, d.stride),
         fp8_weights=scaling is not None,
-        quantise=quantise,
+        quantiser=quantiser,
+        allocate_scratch=_arguments.allocator(framework, scratch_shape, "uint8", ordinal),
         allocate_out=_arguments.allocator(framework, out_shape, d.element, ordinal),
         address_of=methodcaller("data_ptr") if framework is TORCH else attrgetter("data.ptr"),
         current_stream=partial(framework.stream, ordinal),
@@ -105,22 +110,15 @@ def _describe_weights(w: Any, gated: bool) -> tuple[ArrayView, Storage]:
     return (w.view, w.storage) if in_table else describe_weight(w)
 
 
-def _quantiser(
-    view: ArrayView, scaling: Scaling, router: Router
-) -> Callable[[Array, int, bool], Fp8Activations]:
-    sources = activations.kernel_sources(Element(view.dtype), scaling)
-
-    def quantise(x: Array, stream: int, pdl: bool) -> Fp8Activations:
-        router.load(sources, view.ordinal, stream)
-        return activations.quantise_activations(x.reshape(-1, view.shape[-1]), scaling, pdl=pdl)
-
-    return quantise
-
-
-def _is_quantisable(a: MatrixLayout) -> bool:
-    return a.element in HALF_ELEMENTS and a.cols > 0 and a.cols % activations.K_MULTIPLE == 0
+def _can_quantise(layouts: Layouts, context: Context, router: Router) -> bool:
+    a = layouts.a
+    fits = a.element in HALF_ELEMENTS and a.cols > 0 and a.cols % activations.K_MULTIPLE == 0
+    if not fits or not context.device.has_fp8:
+        return False
+    return router.can_run(_with_fp8_activations(layouts).problem(context))
 
 
 def _with_fp8_activations(layouts: Layouts) -> Layouts:
     """A as the quantiser writes it."""
-    return layouts._replace(a=replace(layouts.a, element=Element.E4M3, ld=None, address=0))
+    a = replace(layouts.a, element=Element.E4M3, order=Order.ROW, ld=None, address=0)
+    return layouts._replace(a=a)

@@ -77,13 +77,9 @@ GEMM_ARGS = struct.Struct("<" + "Qi4xQQ" * 4 + "Qiii4x" * 2 + "QQQ" + "ff" + "ii
 def pack_gemm_args(
     plan: LaunchPlan, operands: Operands, workspace: int, pdl: bool = False
 ) -> bytes:
-    return GEMM_ARGS.pack(
-        *operands.a,
-        *operands.b,
-        *operands.c,
-        *operands.d,
-        *operands.u,
-        *operands.v,
+    # Adding named tuples takes a third of the time of unpacking each.
+    matrices = operands.a + operands.b + operands.c + operands.d + operands.u + operands.v
+    rest = (
         operands.bias,
         operands.channel_scale,
         workspace,
@@ -98,3 +94,4 @@ def pack_gemm_args(
         plan.stages,
         pdl,
     )
+    return GEMM_ARGS.pack(*(matrices + rest))

@@ -74,6 +74,13 @@ def test_one_fp16_token_and_a_shard_that_is_no_multiple_of_the_block(client):
     assert_close(y, product(dequantised(gemmtune.quantise_activations(x, "block")), w))
 
 
+@pytest.mark.usefixtures("fp8_units")
+@pytest.mark.parametrize("columns", [slice(8, 264), slice(1, 257), slice(0, 512, 2)], ids=str)
+def test_fp8_from_a_view_of_the_tokens(client, columns):
+    x, w = random(2, 3, 512)[..., columns], fp8(weights(128, 256))
+    assert torch.equal(client.linear(x, w), client.linear(x.contiguous(), w))
+
+
 def test_tokens_stay_16_bit_where_no_kernel_takes_fp8_ones(device):
     x, w = random(5, 256), fp8(weights(128, 256))
     assert_close(frozen_client("portable").linear(x, w), product(x, w), 2**-6)

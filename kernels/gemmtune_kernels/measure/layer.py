@@ -1,10 +1,11 @@
 """The random operands that do not depend on m: weights, their scales, and the epilogue's."""
 
 import math
+from dataclasses import replace
 
 import numpy
 
-from gemmtune_kernels.arguments import MatrixParam
+from gemmtune_kernels.arguments import MatrixParam, to_param
 from gemmtune_kernels.dtypes import DType
 from gemmtune_kernels.families.kernel import packed_group_size
 from gemmtune_kernels.layout import Striding
@@ -61,9 +62,10 @@ class Layer:
 
     def param(self, copy: int) -> MatrixParam:
         weights = self.weights(copy)
+        layout = weights.layout(self._problem.dtype.weight)
         if self._problem.dtype is DType.W4A16 and isinstance(weights, Stack):
-            return weights.param._replace(stride=max(self._problem.k, 1))
-        return weights.param
+            layout = replace(layout, ld=max(self._problem.k, 1))
+        return to_param(layout)
 
     def values(self, group: int, channels: slice) -> Array:
         """Some rows of one weight matrix, exactly dequantised. The first is a multiple of 64."""

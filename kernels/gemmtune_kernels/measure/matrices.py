@@ -1,12 +1,14 @@
 """Scratch matrices, laid out as awkwardly as their problem allows and surrounded by NaN."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy
 
-from gemmtune_kernels.arguments import MatrixParam, StridedPtr
-from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Order
+from gemmtune_kernels.arguments import StridedPtr
+from gemmtune_kernels.dtypes import Element
+from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, MatrixLayout, Order
 from gemmtune_kernels.measure.elements import Array
 from gemmtune_kernels.measure.memory import Memory
 from gemmtune_kernels.plan import ceil_div
@@ -61,6 +63,7 @@ class Stack:
         self.address = memory.address(buffer) + start_bytes
 
         self._memory = memory
+        self._order = placement.order
         self._buffer = buffer
         self._body = buffer[start : start + size]
         grid = self._body.reshape(count, lines, self.stride)
@@ -80,9 +83,11 @@ class Stack:
         skipped_bytes = index % len(self._bits) * self.batch_stride * self._bits.itemsize
         return StridedPtr(self.address + skipped_bytes, self.stride)
 
-    @property
-    def param(self) -> MatrixParam:
-        return MatrixParam(*self.pointer())
+    def layout(self, element: Element) -> MatrixLayout:
+        count, rows, columns = self._bits.shape
+        return MatrixLayout(
+            element, self._order, rows, columns, self.stride, count, address=self.address
+        )
 
     def fill(self, pattern: Array) -> None:
         """Repeat a host array through the stack, and poison all round it."""
@@ -119,7 +124,11 @@ class Table:
         ]
         entries = b"".join(stack.pointer(index).pack() for stack, index in self._places)
         self._entries = memory.xp.array(numpy.frombuffer(entries, numpy.uint8))
-        self.param = MatrixParam(memory.address(self._entries))
+        self._address = memory.address(self._entries)
+
+    def layout(self, element: Element) -> MatrixLayout:
+        first = self._places[0][0].layout(element)
+        return replace(first, ld=0, num=len(self._places), address=self._address)
 
     def matrix(self, group: int = 0) -> Array:
         stack, index = self._places[group]

@@ -3,12 +3,12 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy
 
-from gemmtune_kernels.arguments import MatrixParam, Operands, ScaleParam
+from gemmtune_kernels.arguments import MatrixParam, Operands, ScaleParam, to_param
 from gemmtune_kernels.dtypes import Element
 from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Activation, Striding
 from gemmtune_kernels.measure import reference
@@ -107,24 +107,28 @@ class Trial:
         return count
 
     def operands(self, copy: int = 0) -> Operands:
-        offsets = self._address(self.offsets)
+        p, offsets = self.problem, self._address(self.offsets)
+
+        def param(matrices: Stack | Table, element: Element, indices: int = 0) -> MatrixParam:
+            return to_param(replace(matrices.layout(element), offsets=offsets, indices=indices))
+
         c = self.d if self._in_place else self.c
         weights, scales = self.layer.weights(copy), self.layer.scales
         d_stride = self.d.batch_stride
         batch_strides = (self.a.batch_stride, weights.batch_stride, d_stride if c else 0, d_stride)
         return Operands(
-            m=self.problem.m,
-            a=self.a.param._replace(offsets=offsets, indices=self._address(self.indices)),
+            m=p.m,
+            a=param(self.a, p.a_dtype, self._address(self.indices)),
             b=self.layer.param(copy),
-            c=c.param._replace(offsets=offsets) if c else MatrixParam(),
-            d=self.d.param._replace(offsets=offsets),
+            c=param(c, p.out_dtype) if c else MatrixParam(),
+            d=param(self.d, p.out_dtype),
             u=self.u.param if self.u else ScaleParam(),
             v=scales.param if scales else ScaleParam(),
             bias=self._address(self.layer.bias),
             channel_scale=self._address(self.layer.channel_scale),
             alpha=self.alpha,
             beta=BETA if c else 0.0,
-            batch_strides=batch_strides if self.problem.batch > 1 else (0, 0, 0, 0),
+            batch_strides=batch_strides if p.batch > 1 else (0, 0, 0, 0),
         )
 
     def check(self, launch: Callable[[Operands], object]) -> Verdict:

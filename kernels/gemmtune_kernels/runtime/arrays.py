@@ -53,6 +53,11 @@ class Framework(ABC):
     @abstractmethod
     def view(self, array: Any) -> ArrayView: ...
 
+    def packed_address(self, array: Any) -> int | None:
+        """None unless the array is contiguous."""
+        view = self.view(array)
+        return view.address if view.contiguous else None
+
     @abstractmethod
     def stream(self, ordinal: int) -> int:
         """The caller's current stream on that GPU."""
@@ -105,6 +110,10 @@ class _Torch(Framework):
             raise InvalidProblem(f"the tensor is on {array.device}, not on a GPU")
         dtype = _name(array.dtype)
         return ArrayView(array.data_ptr(), array.shape, array.stride(), dtype, array.get_device())
+
+    def packed_address(self, array: Any) -> int | None:
+        is_plain = array.is_cuda and array.is_contiguous()  # Much quicker to ask than a view.
+        return array.data_ptr() if is_plain else super().packed_address(array)
 
     def stream(self, ordinal: int) -> int:
         # As in Inductor's output: the public call spends microseconds on a `Stream` object.

@@ -198,13 +198,10 @@ def _attributes(spec: LaunchSpec) -> dict[str, int]:
 
 def _layout_key(operands: Operands) -> object:
     """All that descriptors and the choice of an algorithm depend on, beyond the problem."""
-    return (
-        operands.m,
-        (operands.a.stride, operands.b.stride, operands.c.stride, operands.d.stride),
-        operands.batch_strides,
-        (operands.u[1:3], operands.v[1:3]),
-        alignment_class(operands.bias),
-    )
+    o = operands
+    strides = (o.a.stride, o.b.stride, o.c.stride, o.d.stride)
+    scale_strides = o.v.address and (o.u[1:3], o.v[1:3])
+    return (o.m, strides, o.batch_strides, scale_strides, o.bias and alignment_class(o.bias))
 
 
 def _packed_operands(problem: Problem) -> Operands:

@@ -52,8 +52,8 @@ class CallFrame(threading.local):
         ordinal: int,
         parameter_sizes: Sequence[int],
         *,
-        threads: int = 1,
-        shared_bytes: int = 0,
+        threads: int,
+        shared_bytes: int,
         cluster: int = 1,
     ) -> None:
         *offsets, total_bytes = accumulate(parameter_sizes, initial=0)
@@ -64,13 +64,13 @@ class CallFrame(threading.local):
         self._function = function
         self._launch = bindings().cuLaunchKernelEx
         has_pdl = gpu_info(ordinal).device_class.arch >= HOPPER_ARCH
-        self.configs = [_config(threads, shared_bytes, cluster, pdl) for pdl in (False, has_pdl)]
+        self._configs = [_config(threads, shared_bytes, cluster, pdl) for pdl in (False, has_pdl)]
         """Without and with programmatic dependent launch."""
 
     def launch(self, parameters: bytes, blocks: int, stream: int, pdl: bool) -> None:
         """`parameters` lie end to end. The GPU's context must be current."""
         self._parameters.raw = parameters
-        config = self.configs[pdl]
+        config = self._configs[pdl]
         config.gridDimX = blocks
         config.hStream = stream
         (status,) = self._launch(config, self._function, self._pointers_address, 0)

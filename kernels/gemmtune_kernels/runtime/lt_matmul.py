@@ -74,7 +74,8 @@ class Matmul:
         self._handle = handle
         self._reads_c = problem.reads_c
         self._transposed = problem.d_order is Order.ROW
-        self._scalars = (ctypes.c_float * 2)()
+        self._alpha, self._beta = ctypes.c_float(), ctypes.c_float()
+        self._alpha_at, self._beta_at = map(ctypes.addressof, (self._alpha, self._beta))
         self._side_inputs = (0, 0, 0)
 
         desc = GemmDesc.of(problem.with_m(operands.m))
@@ -144,16 +145,29 @@ class Matmul:
         self, algorithm: Algorithm, operands: Operands, workspace: int, size_bytes: int, stream: int
     ) -> None:
         self._point_at(operands)
-        self._scalars[:] = [operands.alpha, operands.beta if self._reads_c else 0.0]
-        alpha = ctypes.addressof(self._scalars)
+        self._alpha.value = operands.alpha
         a, b = (operands.b, operands.a) if self._transposed else (operands.a, operands.b)
-        c = operands.c if self._reads_c else operands.d
+        c = d = operands.d
+        if self._reads_c:
+            c, self._beta.value = operands.c, operands.beta
         a_layout, b_layout, c_layout, d_layout = self._layouts
         self._lt.matmul(
-            *(self._handle, self._operation),
-            *(alpha, a.address, a_layout, b.address, b_layout),
-            *(alpha + 4, c.address, c_layout, operands.d.address, d_layout),
-            *(algorithm.value.ptr, workspace, size_bytes, stream),
+            self._handle,
+            self._operation,
+            self._alpha_at,
+            a.address,
+            a_layout,
+            b.address,
+            b_layout,
+            self._beta_at,
+            c.address,
+            c_layout,
+            d.address,
+            d_layout,
+            algorithm.value.ptr,
+            workspace,
+            size_bytes,
+            stream,
         )
 
     @property

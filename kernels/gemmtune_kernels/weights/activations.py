@@ -1,14 +1,15 @@
 """FP8 activations, and the launch that makes them from 16-bit ones."""
 
+import math
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 from gemmtune_kernels.arguments import MatrixParam, ScaleParam
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, Scaling, alignment_class
+from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, MatrixLayout, Order, Scaling
 from gemmtune_kernels.plan import KernelSource, ceil_div, round_up
 from gemmtune_kernels.problem import FP8_BLOCK
 from gemmtune_kernels.runtime import devices
@@ -31,6 +32,7 @@ _BLOCK_THREADS = 256
 _MAX_ROW_THREADS = 1024
 _MAX_MAXIMA = 1024
 _SHARED_BYTES = 4 * 32
+_SCRATCH_ALIGNMENT_BYTES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,48 +69,75 @@ class Fp8Activations:
         return MatrixParam(packed_address("FP8 activations", self.data), self.k)
 
     def scale_param(self) -> ScaleParam:
-        return ScaleParam(
-            packed_address("the activations' scales", self.scales),
-            row_stride=int(self.scaling is not Scaling.TENSOR),
-            k_stride=self.scales.shape[1] if self.scaling is Scaling.BLOCK else 0,
-        )
+        address = packed_address("the activations' scales", self.scales)
+        return ScaleParam(address, *_scale_strides(self.scaling, self.m))
+
+
+class Quantiser:
+    """The launches for tokens of one layout, which `can_read` has accepted.
+
+    It is one launch, or two where several tokens share one scale.
+    """
+
+    def __init__(self, tokens: MatrixLayout, scaling: Scaling, ordinal: int) -> None:
+        m, k = tokens.rows, tokens.cols
+        self.scales_shape = _scales_shape(scaling, m, k)
+        self._scale_strides = _scale_strides(scaling, m)
+        self.maxima_count = min(m, _MAX_MAXIMA) if scaling is Scaling.TENSOR and m > 1 else 0
+        self._ordinal, self._stride = ordinal, tokens.stride
+        self._sizes = (self.maxima_count, m, k, self.scales_shape[-1])
+
+        if scaling is Scaling.BLOCK:
+            self._threads = _BLOCK_THREADS
+            grids = [ceil_div(m * round_up(k, FP8_BLOCK) // K_MULTIPLE, self._threads)]
+        else:
+            self._threads = min(round_up(k // K_MULTIPLE, 32), _MAX_ROW_THREADS)
+            grids = [self.maxima_count, m] if scaling is Scaling.TENSOR else [m]
+        self._steps = list(zip(_kernels(tokens.element, scaling), grids, strict=True))
+
+        self._scales_at = round_up(m * k, _SCRATCH_ALIGNMENT_BYTES)
+        self._maxima_at = self._scales_at + 4 * math.prod(self.scales_shape)
+        self.scratch_bytes = self._maxima_at + 4 * self.maxima_count
+
+    @staticmethod
+    def can_read(tokens: MatrixLayout) -> bool:
+        return tokens.order is Order.ROW and tokens.alignment_bytes == MAX_ALIGNMENT_BYTES
+
+    def launch(self, x: int, codes: int, scales: int, maxima: int, stream: int, pdl: bool) -> None:
+        """The first four are addresses."""
+        maxima = maxima if self.maxima_count else 0  # The kernel looks at the pointer.
+        arguments = _ARGUMENTS.pack(x, self._stride, codes, scales, maxima, *self._sizes)
+        ordinal, threads = self._ordinal, self._threads
+        for kernel, blocks in self._steps:
+            kernel.launch(
+                ordinal, stream, blocks, threads, arguments, shared_bytes=_SHARED_BYTES, pdl=pdl
+            )
+
+    def launch_into(self, x: int, scratch: int, stream: int, pdl: bool) -> ScaleParam:
+        """Use one buffer of `scratch_bytes`, which then begins with the packed codes."""
+        scales = scratch + self._scales_at
+        self.launch(x, scratch, scales, scratch + self._maxima_at, stream, pdl)
+        return ScaleParam(scales, *self._scale_strides)
 
 
 def quantise_activations(x: Any, scaling: str, *, pdl: bool = False) -> Fp8Activations:
-    """Quantise bf16 or fp16 tokens [m, k], on the caller's current stream.
-
-    It takes one launch, or two where several tokens share one scale.
-    """
+    """Quantise bf16 or fp16 tokens [m, k], on the caller's current stream."""
     framework, scaling = framework_of(x), parse_scaling(scaling)
     view = framework.view(x)
     _require_quantisable(view)
     ordinal, element, (m, k) = view.ordinal, Element(view.dtype), view.shape
-    alignment = alignment_class(view.address, 2 * view.strides[0])
-    if view.strides[1] != 1 or alignment < MAX_ALIGNMENT_BYTES:
+    tokens = MatrixLayout(element, Order.ROW, m, k, ld=view.strides[0], address=view.address)
+    if view.strides[1] != 1 or not Quantiser.can_read(tokens):
         aligned = framework.empty((m, k), element, ordinal)
         aligned[...] = x
-        view = framework.view(aligned)
+        tokens = replace(tokens, ld=None, address=framework.view(aligned).address)
 
+    quantiser = Quantiser(tokens, scaling, ordinal)
     data = framework.empty((m, k), "uint8", ordinal)
-    scales = framework.empty(_scales_shape(scaling, m, k), Element.FP32, ordinal)
-    maxima_count = min(m, _MAX_MAXIMA) if scaling is Scaling.TENSOR and m > 1 else 0
-    maxima = framework.empty((maxima_count,), Element.FP32, ordinal) if maxima_count else None
-    addresses = (0 if a is None else framework.view(a).address for a in (data, scales, maxima))
-    arguments = _ARGUMENTS.pack(
-        view.address, view.strides[0], *addresses, maxima_count, m, k, scales.shape[-1]
-    )
-
-    if scaling is Scaling.BLOCK:
-        threads = _BLOCK_THREADS
-        grids = [ceil_div(m * round_up(k, FP8_BLOCK) // K_MULTIPLE, threads)]
-    else:
-        threads = min(round_up(k // K_MULTIPLE, 32), _MAX_ROW_THREADS)
-        grids = [maxima_count, m] if scaling is Scaling.TENSOR else [m]
-    stream = framework.stream(ordinal)
-    for kernel, blocks in zip(_kernels(element, scaling), grids, strict=True):
-        kernel.launch(
-            ordinal, stream, blocks, threads, arguments, shared_bytes=_SHARED_BYTES, pdl=pdl
-        )
+    scales = framework.empty(quantiser.scales_shape, Element.FP32, ordinal)
+    maxima = framework.empty((quantiser.maxima_count,), Element.FP32, ordinal)
+    codes_at, scales_at, maxima_at = (framework.view(a).address for a in (data, scales, maxima))
+    quantiser.launch(tokens.address, codes_at, scales_at, maxima_at, framework.stream(ordinal), pdl)
     return Fp8Activations(data, scales, scaling)
 
 
@@ -131,6 +160,10 @@ def _scales_shape(scaling: Scaling, m: int, k: int) -> tuple[int, ...]:
     if scaling is Scaling.BLOCK:
         return (ceil_div(k, FP8_BLOCK), round_up(m, 4))
     return (m if scaling is Scaling.CHANNEL else 1,)
+
+
+def _scale_strides(scaling: Scaling, m: int) -> tuple[int, int]:
+    return int(scaling is not Scaling.TENSOR), round_up(m, 4) if scaling is Scaling.BLOCK else 0
 
 
 def _require_quantisable(x: ArrayView) -> None:

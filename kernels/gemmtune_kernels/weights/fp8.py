@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from gemmtune_kernels.arguments import ScaleParam
@@ -108,12 +109,15 @@ class Fp8Weight(QuantisedWeight):
         }
 
     def scale_param(self) -> ScaleParam:
+        return ScaleParam(packed_address("a weight's scales", self.scales, 4), *self._scale_strides)
+
+    @cached_property
+    def _scale_strides(self) -> tuple[int, int, int]:
         rows, columns = self.scales.shape[-2:]
-        return ScaleParam(
-            packed_address("a weight's scales", self.scales, 4),
-            row_stride=0 if self.scaling is Scaling.TENSOR else columns,
-            k_stride=int(self.scaling is Scaling.BLOCK),
-            group_stride=rows * columns if self.groups else 0,
+        return (
+            0 if self.scaling is Scaling.TENSOR else columns,
+            int(self.scaling is Scaling.BLOCK),
+            rows * columns if self.groups else 0,
         )
 
     def dequantise(self) -> Any:

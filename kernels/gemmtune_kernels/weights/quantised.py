@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 from gemmtune_kernels.arguments import MatrixParam, ScaleParam
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES
-from gemmtune_kernels.runtime.arrays import view_of
+from gemmtune_kernels.runtime.arrays import framework_of
 from gemmtune_kernels.weights.workbench import workbench
 
 Span = tuple[int, int]
@@ -152,10 +152,10 @@ class QuantisedWeight(ABC):
 
 
 def packed_address(name: str, array: Any, alignment_bytes: int = MAX_ALIGNMENT_BYTES) -> int:
-    view = view_of(array)
-    if not view.contiguous or view.address % alignment_bytes:
+    address = framework_of(array).packed_address(array)
+    if address is None or address % alignment_bytes:
         raise InvalidProblem(f"{name} must be contiguous and aligned to {alignment_bytes} bytes")
-    return view.address
+    return address
 
 
 def require_layout_version(found: int, supported: int) -> None:

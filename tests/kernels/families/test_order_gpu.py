@@ -63,7 +63,7 @@ def test_a_chain_of_dependent_launches_reads_only_finished_outputs(m, dtype):
     trial, other = Trial(problem), Trial(problem)
     first = trial.operands()
     there, back = (
-        replace(first, a=source.d.param, d=target.d.param)
+        replace(first, a=source.operands().d, d=target.operands().d)
         for source, target in ((trial, other), (other, trial))
     )
 

@@ -1,4 +1,4 @@
-"""compute-sanitizer on small cases of every family. Run as a module, this launches them."""
+"""compute-sanitizer on small cases of every kernel. Run as a module, this launches one group."""
 
 import shutil
 import subprocess
@@ -7,12 +7,24 @@ from functools import partial
 
 import pytest
 
+from gemmtune_kernels import moe
+from gemmtune_kernels.dtypes import Element
 from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.layout import Scaling
+from gemmtune_kernels.runtime.arrays import CUPY
 from gemmtune_kernels.runtime.compiler import compile_later
 from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.runtime.launcher import prepare
+from gemmtune_kernels.weights import activations
 from tests.kernels.families.sweep import random_case, runs_on
 
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
+]
+each_tool = pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+
+BY_NAME = {family.family: family for family in FAMILIES}
 CASES_PER_FAMILY = 8
 STRIDINGS = (
     {},
@@ -21,43 +33,85 @@ STRIDINGS = (
 )
 
 
-def small_cases(device):
-    for family in FAMILIES:
-        kernels = [kernel for kernel in family.variants() if runs_on(kernel, device)]
-        for number, kernel in enumerate(kernels[:: max(len(kernels) // CASES_PER_FAMILY, 1)]):
-            small_case = partial(random_case, kernel, device, 0, most_tiles=2, most_k=1024)
-            try:
-                yield small_case(**STRIDINGS[number % len(STRIDINGS)])
-            except LookupError:  # Not every variant can gather rows.
-                yield small_case()
+def small_cases(name, device):
+    kernels = [kernel for kernel in BY_NAME[name].variants() if runs_on(kernel, device)]
+    for number, kernel in enumerate(kernels[:: max(len(kernels) // CASES_PER_FAMILY, 1)]):
+        small_case = partial(random_case, kernel, device, 0, most_tiles=2, most_k=1024)
+        try:
+            yield small_case(**STRIDINGS[number % len(STRIDINGS)])
+        except LookupError:  # Not every variant can gather rows.
+            yield small_case()
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_sanitizer_finds_nothing(tool):
-    device = gpu_info().device_class
-    cases = list(small_cases(device))
-    for compiled in [compile_later(c.context.plan(c.spec).source, device.arch) for c in cases]:
+def sanitize(tool, sources, *arguments):
+    arch = gpu_info().device_class.arch
+    for compiled in [compile_later(source, arch) for source in sources]:
         compiled.result()
-    only_ours = [f"--kernel-name=kernel_name={family.family}" for family in FAMILIES]
+    only_ours = {f"--kernel-name=kernel_name={source.symbol}" for source in sources}
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", *only_ours]
-    module = "tests.kernels.families.test_sanitizer_gpu"
-    run = subprocess.run([*command, sys.executable, "-m", module], capture_output=True, text=True)
+    module = [sys.executable, "-m", "tests.kernels.families.test_sanitizer_gpu", *arguments]
+    return subprocess.run([*command, *module], capture_output=True, text=True)
+
+
+@each_tool
+@pytest.mark.parametrize("name", BY_NAME)
+def test_the_sanitizer_finds_nothing_in_a_family(tool, name):
+    cases = list(small_cases(name, gpu_info().device_class))
+    if not cases:
+        pytest.skip("needs an sm_90 GPU")
+    run = sanitize(tool, [c.context.plan(c.spec).source for c in cases], "launch_family", name)
     assert run.returncode == 0, run.stdout + run.stderr
     assert run.stdout.count("launched") == len(cases)
 
 
-def launch_small_cases():
-    import cupy
+@each_tool
+def test_the_sanitizer_finds_nothing_in_the_kernels_round_a_gemm(tool):
+    quantisers = (s for each in Scaling for s in activations.kernel_sources(Element.BF16, each))
+    run = sanitize(tool, [*moe.kernel_sources(Element.BF16), *quantisers], "launch_companions")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "launched" in run.stdout
 
-    cupy.cuda.set_allocator(None)  # A pool would hide overruns from memcheck.
-    for case in small_cases(gpu_info().device_class):
+
+def test_the_sanitizer_does_watch_our_kernels():
+    case = next(small_cases("portable", gpu_info().device_class))
+    run = sanitize("memcheck", [case.context.plan(case.spec).source], "launch_overrun")
+    assert "Invalid __global__ write" in run.stdout, run.stdout + run.stderr
+
+
+def launch_family(name):
+    for case in small_cases(name, gpu_info().device_class):
         trial = case.trial()
         prepare(case.spec, case.context.problem).launch(trial.operands(), 0)
-        cupy.cuda.runtime.deviceSynchronize()
+        CUPY.module.cuda.runtime.deviceSynchronize()
         print(f"launched {case}", flush=True)
 
 
+def launch_companions():
+    import numpy
+
+    cupy, rng = CUPY.module, numpy.random.default_rng(0)
+    for tokens, top_k, experts, n in ((1, 2, 8, 208), (300, 8, 140, 33)):
+        ids = cupy.asarray(rng.integers(-1, experts, (tokens, top_k)))
+        rows = cupy.asarray(rng.normal(size=(tokens * top_k, n)).astype(CUPY.dtype("bf16")))
+        weights = cupy.asarray(rng.random((tokens, top_k), numpy.float32))
+        moe.weighted_sum(rows, moe.route(ids, experts), weights)
+    if gpu_info().device_class.has_fp8:
+        x = cupy.asarray(rng.normal(size=(5, 1232)).astype(CUPY.dtype("bf16")))
+        for scaling in Scaling:
+            activations.quantise_activations(x, scaling)
+    cupy.cuda.runtime.deviceSynchronize()
+    print("launched")
+
+
+def launch_overrun():
+    case = next(small_cases("portable", gpu_info().device_class))
+    trial, too_small = case.trial(), CUPY.empty((1,), "uint8", 0)
+    operands = trial.operands()
+    operands.d = operands.d._replace(address=too_small.data.ptr)
+    prepare(case.spec, case.context.problem).launch(operands, 0)
+    CUPY.module.cuda.runtime.deviceSynchronize()
+
+
 if __name__ == "__main__":
-    launch_small_cases()
+    CUPY.module.cuda.set_allocator(None)  # A pool would hide overruns from memcheck.
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -15,9 +15,9 @@ struct Report {
 extern "C" __global__ void report(Report* out, int shared_words, i64 big, float factor) {
   extern __shared__ volatile int shared[];
   ptx::wait_for_previous_kernel();
-  if (threadIdx.x + threadIdx.y + blockIdx.x + blockIdx.y) return;
+  if (threadIdx.x + blockIdx.x) return;
   shared[shared_words - 1] = shared_words;
-  const int blocks = gridDim.x * gridDim.y, threads = blockDim.x * blockDim.y;
+  const int blocks = gridDim.x, threads = blockDim.x;
   *out = {VALUE, blocks, threads, shared[shared_words - 1], factor, big};
 }
 

@@ -48,7 +48,7 @@ def test_an_auxiliary_kernel_gets_its_shape_arguments_and_shared_memory():
     out, words = cupy.zeros(32, cupy.uint8), 20_000
     arguments = (out.data.ptr, words, -(2**40), 0.5)
     kernel = AuxiliaryKernel(source, "Piqf")
-    kernel.launch(0, 0, (2, 3), (32, 2), *arguments, shared_bytes=4 * words, pdl=True)
+    kernel.launch(0, 0, 6, 64, *arguments, shared_bytes=4 * words, pdl=True)
     assert struct.unpack("iiiifq", out.get()) == (7, 6, 64, words, 0.5, -(2**40))
 
 
