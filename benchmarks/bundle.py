@@ -153,6 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--server", help="tune there first")
     server = parser.parse_args().server
+    cupy.cuda.runtime.deviceSynchronize()  # The header wants a current context.
     print(f"{gpu_info().name}, driver {driver_version()}, {'tuned' if server else 'estimated'}\n")
     print(
         "| problem | bits differ | GPU µs, C++ | Python | host µs, C++ | bare | with parameters |"

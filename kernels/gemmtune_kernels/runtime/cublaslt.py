@@ -199,9 +199,8 @@ def _attributes(spec: LaunchSpec) -> dict[str, int]:
 def _layout_key(operands: Operands) -> object:
     """All that descriptors and the choice of an algorithm depend on, beyond the problem."""
     o = operands
-    strides = (o.a.stride, o.b.stride, o.c.stride, o.d.stride)
-    scale_strides = o.v.address and (o.u[1:3], o.v[1:3])
-    return (o.m, strides, o.batch_strides, scale_strides, o.bias and alignment_class(o.bias))
+    scales, bias = o.v.address and (o.u[1:3], o.v[1:3]), o.bias and alignment_class(o.bias)
+    return (o.m, o.a.stride, o.b.stride, o.c.stride, o.d.stride, o.batch_strides, scales, bias)
 
 
 def _packed_operands(problem: Problem) -> Operands:

@@ -76,6 +76,7 @@ class Matmul:
         self._transposed = problem.d_order is Order.ROW
         self._alpha, self._beta = ctypes.c_float(), ctypes.c_float()
         self._alpha_at, self._beta_at = map(ctypes.addressof, (self._alpha, self._beta))
+        self._has_side_inputs = problem.bias or problem.scaling is not None
         self._side_inputs = (0, 0, 0)
 
         desc = GemmDesc.of(problem.with_m(operands.m))
@@ -144,7 +145,8 @@ class Matmul:
     def run(
         self, algorithm: Algorithm, operands: Operands, workspace: int, size_bytes: int, stream: int
     ) -> None:
-        self._point_at(operands)
+        if self._has_side_inputs:
+            self._point_at(operands)
         self._alpha.value = operands.alpha
         a, b = (operands.b, operands.a) if self._transposed else (operands.a, operands.b)
         c = d = operands.d

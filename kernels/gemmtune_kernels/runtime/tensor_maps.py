@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
+from weakref import WeakValueDictionary
 
 from gemmtune_kernels.plan import TensorMap
 from gemmtune_kernels.runtime.driver import bindings, call
@@ -11,10 +12,18 @@ TENSOR_MAP_BYTES = 128
 _REMEMBERED_MAPS = 1024
 """Of each form: more than the layers of any model that share a shape."""
 
+Encoder = Callable[[int, int, int], bytes]
+"""From an operand's address, stride and rows to the map's bytes. It needs a current context."""
 
-@cache
-def encoder(form: TensorMap) -> Callable[[int, int, int], bytes]:
-    """From an operand's address, stride and rows to the map's bytes. It needs a current context."""
+_encoders = WeakValueDictionary[TensorMap, Encoder]()
+"""Weak, so that a worker forgets each problem's maps along with its kernels."""
+
+
+def encoder(form: TensorMap) -> Encoder:
+    return _encoders.get(form) or _encoders.setdefault(form, _new_encoder(form))
+
+
+def _new_encoder(form: TensorMap) -> Encoder:
     driver = bindings()
     u32, u64 = driver.cuuint32_t, driver.cuuint64_t
     swizzle = f"{form.swizzle_bytes}B" if form.swizzle_bytes else "NONE"
