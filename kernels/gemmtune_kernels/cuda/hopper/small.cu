@@ -38,10 +38,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     Ring ring(args.stages, kReservedBytes);
     const Loader loader(token_map, weight_map, args, tile);
     ptx::named_sync(kBarriersReady, kThreads);
-    if (kClustered) ptx::cluster_arrive();
+    if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();
     ptx::wait_for_previous_kernel();
     loader.load(ring, steps);
     Loader::finish();
+    // No sooner than needed, since under compute-sanitizer an arrival waits for all the others.
+    if (kClustered && kInboxReusesRing) ptx::cluster_arrive();
     if (kClustered) ptx::cluster_wait();
     return;
   }
