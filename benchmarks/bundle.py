@@ -21,6 +21,7 @@ from benchmarks.native import FOLDER, NativeBundle, build_shim
 from gemmtune_kernels.arguments import GEMM_ARGS, MatrixParam, Operands
 from gemmtune_kernels.bundle import Choice, write_bundle
 from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.measure.measurement import without_drift
 from gemmtune_kernels.measure.sizes import weight_copies
 from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.runtime import functions
@@ -32,7 +33,7 @@ LAYERS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 TOKENS = (1, 13, 256, 2001)
 DTYPES = ("bf16", "w4a16", "fp8")
 OWN_FAMILIES = tuple(kernel.family for kernel in FAMILIES)
-GPU_ROUNDS = 15
+GPU_ROUNDS = 31
 HOST_ROUNDS = 5
 HOST_LAUNCHES = 50
 """Few enough that the driver's queue never fills."""
@@ -109,7 +110,7 @@ class Case:
             lambda launch, copy, stream: launch(copy, stream),
             copies=len(self.weights),
         )
-        return [measurement.median_us for measurement in measurements]
+        return [measurement.median_us for measurement in without_drift(measurements)]
 
     def host_times_us(self, bare_functions):
         stream, native = cupy.cuda.Stream(non_blocking=True), self._native
@@ -184,7 +185,8 @@ def main():
         ("Host time over a bare launch with parameters", 3, 5),
     ):
         ratios = [row[ours] / row[theirs] for row in rows]
-        print(f"{name}: {statistics.geometric_mean(ratios):.3f}, at most {max(ratios):.3f}")
+        mean = statistics.geometric_mean(ratios)
+        print(f"{name}: {mean:.3f}, from {min(ratios):.3f} to {max(ratios):.3f}")
     return int(any(row[0] for row in rows))
 
 
