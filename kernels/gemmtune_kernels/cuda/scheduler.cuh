@@ -1,6 +1,7 @@
 // Which output tile a work item stands for, and which part of k.
 #pragma once
 #include "gemm_args.cuh"
+#include "running_sum.cuh"
 
 struct Tile {
   int group;
@@ -64,13 +65,7 @@ class TileScheduler {
       int lane_tiles = 0;
 #pragma unroll
       for (int i = 0; i < kGroupsPerLane; ++i) lane_tiles += tiles_in(offsets[i + 1] - offsets[i]);
-      int lane_end = lane_tiles;
-#pragma unroll
-      for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-        const int earlier = __shfl_up_sync(~0u, lane_end, distance);
-        if (lane >= distance) lane_end += earlier;
-      }
-      lane_end += tiles_before_window_;
+      const int lane_end = warp_running_sum(lane_tiles) + tiles_before_window_;
 
       const int owner = __ffs(__ballot_sync(~0u, index < lane_end)) - 1;
       if (owner < 0) {

@@ -5,6 +5,7 @@
 // threads as there are groups, and thread g looks after group g.
 #include "ptx/control.cuh"
 #include "ptx/memory.cuh"
+#include "running_sum.cuh"
 
 constexpr int kElsewhere = -1;
 
@@ -56,15 +57,6 @@ DEVICE void count_choices(const RouteArgs& args, const Tallies& tallies, int spa
       atomicAdd(is_earlier ? &tallies.cursor(groups[i]) : &tallies.from_span_on(groups[i]), 1);
     }
   }
-}
-
-DEVICE int warp_running_sum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    const int earlier = __shfl_up_sync(~0u, value, distance);
-    if (threadIdx.x % kWarpThreads >= distance) value += earlier;
-  }
-  return value;
 }
 
 // Turns the counts into offsets and cursors. Returns the number of rows that stay here.
