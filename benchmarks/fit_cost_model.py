@@ -1,6 +1,7 @@
 """Fit the cost model to recorded races: `python -m benchmarks.fit_cost_model RECORDING...`.
 
-It rewrites the packaged weights, and prints how the model's first picks fare in those races.
+It rewrites the packaged weights of each family and type that ran in those races, leaves the rest,
+and prints how the model's first picks fare.
 """
 
 import argparse
@@ -102,8 +103,9 @@ def main() -> None:
         for model in sorted({sample.model for sample in all_samples})
     }
     report(all_samples, weights)
-    document = {model: named(fitted) for model, fitted in weights.items()}
-    WEIGHTS_FILE.write_text(json.dumps(document, indent=2) + "\n")
+    document = json.loads(WEIGHTS_FILE.read_text())
+    document |= {model: named(fitted) for model, fitted in weights.items()}
+    WEIGHTS_FILE.write_text(json.dumps(dict(sorted(document.items())), indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A decode step of a `transformers` Llama with 8B's sizes, before and after `swap_linear`.
 
-    python -m benchmarks.model [--db DATABASE] [--effort quick]
+    python -m benchmarks.model [--db DATABASE] [--effort EFFORT]
 
 The weights are random. Each step is one CUDA graph over a static cache, and the graphs take turns
 in a new order each round. W4A16 leaves the output head in bf16, as checkpoints do.
