@@ -1,9 +1,6 @@
 """The whole loop, against a worker that replays a recording."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
+import time
 
 import pytest
 
@@ -13,8 +10,6 @@ from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.api.server import Settings, running
 from gemmtune_server.jobs.gpus import replay_gpu
-
-MANUAL = Path(__file__).parents[2] / "docs" / "inference.md"
 
 
 @pytest.fixture(scope="module")
@@ -30,19 +25,13 @@ def client(address):
         yield client
 
 
-def test_the_manuals_example_and_simultaneous_misses_make_one_task(
-    address, client, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("GEMMTUNE_CACHE_DIR", str(tmp_path))
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    section = MANUAL.read_text().partition("## The whole loop")[2]
-    example = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
-    for m in (0, 9, 13):  # The example's bucket, or nothing.
+def test_simultaneous_misses_in_a_bucket_make_one_task(address, client):
+    for m in (0, 9, 13):  # The bucket of 16, or nothing.
         client.lookup(Problem(m, 4096, 4096))
-
-    program = example.replace("localhost:50051", address)
-    output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=90)
-    assert [line.split()[0] for line in output.splitlines()] == ["estimated", "measured"]
+    deadline = time.monotonic() + 90
+    while not client.lookup(Problem(16, 4096, 4096)).source.is_hit:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
 
     client.close()
     with gemmtune.Client(address, timeout_s=60) as asker:

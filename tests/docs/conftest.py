@@ -1,0 +1,33 @@
+import os
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+from gemmtune_server.api.server import Settings, running
+from gemmtune_server.jobs.gpus import local_gpus, replay_gpu
+from tests.client.conftest import device, stand_in  # noqa: F401
+from tests.kernels.measure.conftest import stream  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    """An example meets none of the user's databases and variables."""
+    for name in [name for name in os.environ if name.startswith("GEMMTUNE_")]:
+        if not name.endswith("_DIR"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    """The address of a service whose worker replays (`cpu`) or has the GPU (`cuda`)."""
+    with ExitStack() as services:
+
+        @cache
+        def address(device):
+            settings = Settings(tmp_path_factory.mktemp("service") / "db", "127.0.0.1:0")
+            gpus = local_gpus()[:1] if device == "cuda" else [replay_gpu("h100")]
+            return services.enter_context(running(settings, gpus)).address
+
+        yield address
