@@ -3,7 +3,8 @@
     python -m benchmarks.model [--db DATABASE] [--effort EFFORT]
 
 The weights are random. Each step is one CUDA graph over a static cache, and the graphs take turns
-in a new order each round. W4A16 leaves the output head in bf16, as checkpoints do.
+in a new order each round. W4A16 leaves the output head in bf16, as checkpoints do. Logits are
+compared with those of an unpatched model that has the same weights, dequantised for W4A16.
 """
 
 import argparse
@@ -36,7 +37,7 @@ SIZES = {
 BATCHES = (1, 16)
 CONTEXT, CACHE_LENGTH = 96, 128
 ROUNDS, REPLAYS = 5, 4
-MAX_BF16_ERROR = 0.1
+MAX_ERROR = 0.1
 """Relative, in norm. Another order of summation moves a deep random model this much at most."""
 BASELINE = "unpatched"
 
@@ -92,8 +93,20 @@ def sharing_tensors(model: Any, client: gemmtune.Client) -> Any:
     return copy.deepcopy(model, {id(each): each for each in shared})
 
 
-def race(models: dict[str, Any], decoder: Decoder) -> Iterator[tuple[str, float, float]]:
-    """Each model's step in ms, and how far its logits lie from the baseline's."""
+def dequantised(model: Any, client: gemmtune.Client) -> Any:
+    """The unpatched model, with the values that its weights have in W4A16."""
+    rounded = sharing_tensors(model, client)
+    for module in rounded.model.modules():
+        if isinstance(module, torch.nn.Linear):
+            values = gemmtune.Int4Weight.quantise(module.weight).dequantise()
+            module.weight = torch.nn.Parameter(values.bfloat16())
+    return rounded
+
+
+def race(
+    models: dict[str, Any], rounded: Any, decoder: Decoder
+) -> Iterator[tuple[str, float, float]]:
+    """Each model's step in ms, and how far its logits lie from the unpatched ones."""
     graphs, logits = {}, {}
     for name, model in models.items():
         graphs[name] = torch.cuda.CUDAGraph()
@@ -114,8 +127,11 @@ def race(models: dict[str, Any], decoder: Decoder) -> Iterator[tuple[str, float,
             stop.synchronize()
             samples[name].append(start.elapsed_time(stop) / REPLAYS)
 
-    expected = logits[BASELINE].float()
     for name, times_ms in samples.items():
+        decoder.rewind()
+        graphs[name].replay()
+        decoder.rewind()
+        expected = decoder.step(rounded if "W4A16" in name else models[BASELINE]).float()
         error = (logits[name].float() - expected).norm() / expected.norm()
         yield name, statistics.median(times_ms), float(error)
 
@@ -133,7 +149,7 @@ def report(client: gemmtune.Client, effort: str) -> None:
     with torch.device("cuda"):
         model = llama._from_config(config, dtype=torch.bfloat16).eval()
         decoders = {batch: Decoder(model, batch) for batch in BATCHES}
-    models = dict(variants(model, client))
+    models, rounded = dict(variants(model, client)), dequantised(model, client)
     for decoder in decoders.values():
         for variant in models.values():
             decoder.step(variant)
@@ -143,15 +159,15 @@ def report(client: gemmtune.Client, effort: str) -> None:
     print("| batch | model | ms | speed-up | logits' error |\n|---:|---|---:|---:|---:|")
     agree = True
     for batch, decoder in decoders.items():
-        rows = list(race(models, decoder))
+        rows = list(race(models, rounded, decoder))
         for name, time_ms, error in rows:
             print(
                 f"| {batch} | {name} | {time_ms:.2f} | {rows[0][1] / time_ms:.3f} | {error:.3f} |",
                 flush=True,
             )
-            agree &= error < MAX_BF16_ERROR or not name.startswith("bf16")
+            agree &= error < MAX_ERROR
     if not agree:
-        raise SystemExit("the bf16 logits disagree with the unpatched model's")
+        raise SystemExit("the logits disagree with the unpatched model's")
 
 
 def main(argv: Sequence[str] = ()) -> None:
