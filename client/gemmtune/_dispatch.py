@@ -39,6 +39,8 @@ class Dispatcher:
         site = self._sites.get(key) or self._add(key, make_site(x, w, extras, options, self.router))
         if site.is_grad_enabled():
             refuse_gradients(x, w, bias, scale, c)
+        if d_at == a_at and d_at:  # Before any copy, since c may be copied into out.
+            raise InvalidProblem("out cannot be x: the product is written while x is read")
         if site.copies:
             return self._multiply_copies(site.copies, x, w, extras, options, alpha, beta)
 
@@ -48,8 +50,6 @@ class Dispatcher:
         route = site.route
         if route is None:
             return out
-        if d_at == a_at:
-            raise InvalidProblem("out cannot be x: the product is written while x is read")
 
         stream = site.current_stream()
         token_scales = None

@@ -81,6 +81,14 @@ def test_fp8_from_a_view_of_the_tokens(client, columns):
     assert torch.equal(client.linear(x, w), client.linear(x.contiguous(), w))
 
 
+def test_tokens_that_need_a_copy_are_not_overwritten_as_out(stand_in):
+    x, c = random(4, 129)[:, 1:], random(4, 128, dtype=torch.float32)
+    before = x.clone()
+    with pytest.raises(InvalidProblem, match="out cannot be x"):
+        frozen_client().linear(x, fp8(weights(128, 128)), out=x, c=c, beta=1.0)
+    assert torch.equal(x, before)
+
+
 def test_tokens_stay_16_bit_where_no_kernel_takes_fp8_ones(device):
     x, w = random(5, 256), fp8(weights(128, 256))
     assert_close(frozen_client("portable").linear(x, w), product(x, w), 2**-6)
