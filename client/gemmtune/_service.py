@@ -4,7 +4,7 @@ import copy
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,13 +85,23 @@ class Service(ForkAware):
         super().__init__()
 
     def call(self, method: str, request: Message, *, timeout_s: float | None = None) -> Any:
-        while True:
-            forks = self._forks
+        def exchange() -> Any:
             try:
                 return self._start(method, request, timeout_s or self.timeout_s).result()
             except grpc.RpcError as error:
-                if forks == self._forks or error.code() is not _Code.CANCELLED:
-                    raise _explain(error, self.address) from None
+                raise _explain(error, self.address) from None
+
+        return self.despite_forks(exchange)
+
+    def despite_forks(self, exchange: Callable[[], Any]) -> Any:
+        """Begin an exchange with the service again whenever another thread's fork cancels it."""
+        while True:
+            forks = self._forks
+            try:
+                return exchange()
+            except ServiceError as error:
+                if forks == self._forks or error.code is not _Code.CANCELLED:
+                    raise
 
     def pages(self, method: str, request: Any) -> Iterator[Any]:
         """The response for each page of a list."""

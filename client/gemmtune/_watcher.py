@@ -126,9 +126,13 @@ class Watcher(ForkAware):
         return pb.WatchKernelsRequest(device=self._device, after=after)
 
     def _fetch(self, request: pb.WatchKernelsRequest, timeout_s: float) -> None:
-        stream = self._service.stream("WatchKernels", request, timeout_s=timeout_s)
-        parts = next(_whole_updates(stream), None)
-        stream.cancel()
+        def first_update() -> list[pb.WatchKernelsResponse] | None:
+            stream = self._service.stream("WatchKernels", request, timeout_s=timeout_s)
+            parts = next(_whole_updates(stream), None)
+            stream.cancel()
+            return parts
+
+        parts = self._service.despite_forks(first_update)
         if parts is None:
             raise ServiceUnavailable(f"the service at {self._service.address} sent no table")
         self._apply(parts)

@@ -216,6 +216,29 @@ def test_parent_and_child_both_keep_watching_after_a_fork(
         assert program.wait(120) == 0
 
 
+@pytest.mark.parametrize("fetch", [gemmtune.Client.sync, gemmtune.Client.freeze])
+def test_a_fetch_that_a_fork_cancels_is_made_again(server, connect, monkeypatch, caplog, fetch):
+    record(server.database)
+    client = connect()
+    eventually(lambda: client.best(PROBLEM).source is Source.MEASURED)
+    service, stream, fetches = client.service, client.service.stream, []
+
+    def stream_and_fork_once(method, request, timeout_s=None):
+        responses = stream(method, request, timeout_s=timeout_s)
+        if timeout_s:  # The background watch has no deadline.
+            fetches.append(request)
+            if len(fetches) == 1:
+                service._before_fork()
+                service._after_fork_in_parent()
+        return responses
+
+    monkeypatch.setattr(service, "stream", stream_and_fork_once)
+    fetch(client)
+    assert len(fetches) == 2
+    assert client.lookup(PROBLEM).source is Source.MEASURED
+    assert "unavailable" not in caplog.text
+
+
 def test_a_dropped_client_ends_its_threads_but_not_its_job(server):
     before = set(threading.enumerate())
     client = gemmtune.Client(server.address, device="h100", cache_dir=False, timeout_s=60)
