@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from gemmtune._answer import Answer, Constraints
+from gemmtune._batches import batches
 from gemmtune._dispatch import Dispatcher
 from gemmtune._errors import InvalidOption
 from gemmtune._index import Revision
@@ -122,7 +123,7 @@ class Session:
     ) -> Job:
         """Queue problems for this client's device, or for `devices`, and return at once.
 
-        Those that have a fresh result are skipped, unless `force` is set.
+        Those that have a fresh result of at least this effort are skipped, unless `force` is set.
         """
         if effort not in list(Effort):
             raise InvalidOption(f"unknown effort {effort!r}: use one of {', '.join(Effort)}")
@@ -167,9 +168,9 @@ class Session:
         if self._service is None or self._local.frozen:
             return list(map(self.lookup, wanted))
         outcomes = []
-        for start in range(0, len(wanted), MAX_PROBLEMS_PER_CALL):
+        for batch in batches(wanted, MAX_PROBLEMS_PER_CALL):
             request = pb.BatchGetBestKernelsRequest(
-                problems=map(encode_problem, wanted[start : start + MAX_PROBLEMS_PER_CALL]),
+                problems=map(encode_problem, batch),
                 device=self._local.device,
                 constraints=encode_constraints(self._constraints),
             )

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from gemmtune._batches import batches
 from gemmtune._disk import write_atomically
 from gemmtune._errors import SnapshotError
 from gemmtune._index import Revision, Update
@@ -66,9 +67,10 @@ class Snapshot:
 
     def upload(self, service: Service) -> pb.ImportResultsResponse:
         """An import that was cut short is completed by repeating it."""
+        size = _ENTRIES_PER_IMPORT
         requests = itertools.chain(
-            (pb.ImportResultsRequest(results=batch) for batch in _batches(self.results)),
-            (pb.ImportResultsRequest(pins=batch) for batch in _batches(self.pins)),
+            (pb.ImportResultsRequest(results=batch) for batch in batches(self.results, size)),
+            (pb.ImportResultsRequest(pins=batch) for batch in batches(self.pins, size)),
         )
         total = pb.ImportResultsResponse()
         for request in requests:
@@ -127,11 +129,6 @@ class Snapshot:
 def _newer_than(result_id: int, pages: Iterator[pb.ListResultsResponse]) -> Iterator[pb.Result]:
     results = (result for page in pages for result in page.results)
     return itertools.takewhile(lambda result: result.id > result_id, results)
-
-
-def _batches(entries: Sequence[_Entry]) -> Iterator[Sequence[_Entry]]:
-    for start in range(0, len(entries), _ENTRIES_PER_IMPORT):
-        yield entries[start : start + _ENTRIES_PER_IMPORT]
 
 
 def _to_json(entry: Message) -> dict[str, Any]:

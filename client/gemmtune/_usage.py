@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gemmtune._answer import Answer, Source
+from gemmtune._batches import batches
 from gemmtune._fork import ForkAware
 from gemmtune._wire import MAX_PROBLEMS_PER_CALL, encode_enum, encode_problem
 from gemmtune.v1 import tuner_pb2 as pb
@@ -66,8 +67,7 @@ class Usage(ForkAware):
             for key, tally in self._tallies.copy().items()
             if (counts := (tally.calls, tally.captures, tally.rejections)) != self._sent(key)
         ]
-        for start in range(0, len(news), MAX_PROBLEMS_PER_CALL):
-            batch = news[start : start + MAX_PROBLEMS_PER_CALL]
+        for batch in batches(news, MAX_PROBLEMS_PER_CALL):
             send([self._encode(key, counts) for key, counts in batch])
             self._reported.update(batch)
 

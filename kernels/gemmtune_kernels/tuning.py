@@ -8,6 +8,8 @@ from gemmtune_kernels.spec import LaunchSpec
 
 
 class Effort(StrEnum):
+    """From least to greatest."""
+
     QUICK = "quick"
     DEFAULT = "default"
     EXHAUSTIVE = "exhaustive"

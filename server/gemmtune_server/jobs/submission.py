@@ -7,8 +7,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from gemmtune._batches import batches
 from gemmtune_kernels.device import DeviceClass
-from gemmtune_kernels.tuning import Environment
+from gemmtune_kernels.tuning import Effort, Environment
 from gemmtune_server.jobs.errors import InvalidJob, JobConflict
 from gemmtune_server.jobs.request import JobRequest
 from gemmtune_server.jobs.status import TaskState
@@ -105,8 +106,11 @@ def _tasks_on(connection: sa.Connection, device: DeviceClass, request: JobReques
     unprecedented = request.families or (request.environment and not environment)
     skipped: dict[_Shape, dict[str, Any]] = {}
     if not request.force and not unprecedented:
-        for shape, result in bests.fresh_results(connection, device, problems, environment).items():
-            skipped[shape] = {"reason": "has a fresh result", "result_id": result}
+        fresh = bests.fresh_results(connection, device, problems, environment)
+        hasty = _results_of_less_effort(connection, device, fresh, request.effort)
+        for shape, result in fresh.items():
+            if result not in hasty:
+                skipped[shape] = {"reason": "has a fresh result", "result_id": result}
     skipped |= {(p.key, p.m): {"reason": "empty: nothing to tune"} for p in problems if p.empty}
 
     terms = {
@@ -120,6 +124,23 @@ def _tasks_on(connection: sa.Connection, device: DeviceClass, request: JobReques
     shapes = dict.fromkeys((problem.key, problem.m) for problem in problems)
     ids = _share_or_add(connection, terms, shapes, skipped, request.priority)
     return [ids[shape] for shape in shapes]
+
+
+def _results_of_less_effort(
+    connection: sa.Connection, device: DeviceClass, shapes: Collection[_Shape], effort: Effort
+) -> set[int]:
+    """Only its task knows a result's effort, so one imported, or whose job is pruned, suffices."""
+    efforts = list(Effort)
+    query = sa.select(tasks.c.result_id).where(
+        tasks.c.device_class == device.name,
+        tasks.c.state == TaskState.TUNED,
+        tasks.c.effort.in_(efforts[: efforts.index(effort)]),
+    )
+    return {
+        result_id
+        for keys in batches({key for key, _ in shapes}, _KEYS_PER_QUERY)
+        for result_id in connection.scalars(query.where(tasks.c.problem_key.in_(keys)))
+    }
 
 
 def _reference_environment(
@@ -148,8 +169,8 @@ def _share_or_add(
     keys = list(dict.fromkeys(key for key, _ in shapes))
     alike = sa.select(tasks.c.problem_key, tasks.c.m, tasks.c.id).filter_by(**terms)
     ids: dict[_Shape, int] = {}
-    for start in range(0, len(keys), _KEYS_PER_QUERY):
-        some_keys = tasks.c.problem_key.in_(keys[start : start + _KEYS_PER_QUERY])
+    for batch in batches(keys, _KEYS_PER_QUERY):
+        some_keys = tasks.c.problem_key.in_(batch)
         for key, m, task_id in connection.execute(alike.where(some_keys, _IS_UNFINISHED)):
             if (key, m) not in skipped:
                 ids[key, m] = task_id
@@ -192,7 +213,7 @@ def _execute_in_batches(
     connection: sa.Connection, statement: sa.Executable, rows: Iterator[dict[str, Any]]
 ) -> None:
     """PostgreSQL would end a transaction that took too long to prepare one huge batch."""
-    while batch := list(itertools.islice(rows, _ROWS_PER_BATCH)):
+    for batch in batches(rows, _ROWS_PER_BATCH):
         connection.execute(statement, batch)
 
 

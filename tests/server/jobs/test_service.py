@@ -5,6 +5,7 @@ import pytest
 
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.problem import Problem
+from gemmtune_kernels.tuning import Effort
 from gemmtune_server.jobs.errors import GpuHeld, InvalidJob, JobConflict, UnknownJob
 from gemmtune_server.jobs.request import MAX_TASKS_PER_JOB, JobRequest
 from gemmtune_server.jobs.service import JobService
@@ -72,6 +73,15 @@ def test_fresh_results_are_skipped_unless_forced(jobs):
     assert (skipped.state, queued.state) == ("skipped", "queued")
     assert skipped.result_id == stored(jobs, known)[0].id
     assert states(jobs, submit(jobs, [known], force=True)) == ["queued"]
+
+
+def test_a_result_spares_no_job_of_greater_effort(jobs):
+    worker, problems = HandWorker(jobs), layer(1)
+    for effort in Effort:
+        assert states(jobs, submit(jobs, problems, effort=effort)) == ["queued"]
+        worker.tune()
+        assert states(jobs, submit(jobs, problems, effort=effort)) == ["skipped"]
+        assert states(jobs, submit(jobs, problems, effort=Effort.QUICK)) == ["skipped"]
 
 
 def test_the_winner_among_some_families_does_not_spare_a_problem_the_full_race(jobs):
