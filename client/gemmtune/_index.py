@@ -231,6 +231,7 @@ def _usable(stored: LaunchSpec, context: Context, limits: Limits) -> LaunchSpec 
 
 @functools.lru_cache(maxsize=4096)
 def _estimate(device: DeviceClass, problem: Problem, limits: Limits) -> LaunchSpec:
+    """`Context` remembers each bucket's winner, but fitting that to m costs 70 µs a lookup."""
     return Context(device, problem).estimate(limits)
 
 

@@ -40,6 +40,8 @@ class Striding(StrEnum):
 
 
 class Activation(StrEnum):
+    """What ends the epilogue. `gated_silu` halves n, by multiplying each gate by its up."""
+
     NONE = "none"
     GELU = "gelu"
     GATED_SILU = "gated_silu"

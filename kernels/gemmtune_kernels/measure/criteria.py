@@ -8,6 +8,8 @@ from gemmtune_kernels.measure.measurement import Measurement, samples_for
 
 
 class StoppingCriterion(Protocol):
+    """Tells a `Measurer` when to stop. Any object with this method will do."""
+
     def satisfied(self, samples_us: Sequence[float], elapsed_s: float) -> bool:
         """Asked after each round, with one kernel's samples and the whole race's duration."""
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from gemmtune_kernels.arguments import ScaleParam
 from gemmtune_kernels.dtypes import DType, Element
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.layout import Scaling
+from gemmtune_kernels.layout import Scaling, parse_choice
 from gemmtune_kernels.plan import ceil_div, round_up
 from gemmtune_kernels.problem import FP8_BLOCK, GATE_INTERLEAVE
 from gemmtune_kernels.weights import minifloats
@@ -18,11 +18,7 @@ from gemmtune_kernels.weights.matrices import (
     require_weight_shape,
     zero_padded,
 )
-from gemmtune_kernels.weights.quantised import (
-    QuantisedWeight,
-    Span,
-    packed_address,
-)
+from gemmtune_kernels.weights.quantised import QuantisedWeight, Span, packed_address
 from gemmtune_kernels.weights.workbench import type_name, workbench
 
 _SCALINGS = (Scaling.TENSOR, Scaling.CHANNEL, Scaling.BLOCK)
@@ -31,11 +27,7 @@ _LEAST_MAGNITUDE = 1e-30
 
 
 def parse_scaling(value: object) -> Scaling:
-    try:
-        return Scaling(str(value).lower())
-    except ValueError:
-        known = ", ".join(Scaling)
-        raise InvalidProblem(f"unknown scaling {str(value)[:40]!r}: use one of {known}") from None
+    return parse_choice("scaling", value, Scaling)
 
 
 def require_e4m3(name: str, array: Any) -> None:
