@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.docs.pages import examples
+from gemmtune_kernels.families.kernel import Kernel
+from tests.docs.pages import ROOT, examples
 from tests.docs.running import run, runs
 
 
@@ -36,3 +37,9 @@ def test_the_whole_loop(example, service, tmp_path, monkeypatch):
     program = example.code.replace("localhost:50051", service("cpu"))
     output = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=90)
     assert [line.split()[0] for line in output.splitlines()] == ["estimated", "measured"]
+
+
+def test_the_steps_for_a_family_name_all_that_a_kernel_must_define():
+    steps = (ROOT / "docs/kernels.md").read_text().partition("## Adding a family")[2]
+    methods = re.findall(r"^ +\| `(\w+)` \|", steps, re.MULTILINE)
+    assert Kernel.__abstractmethods__ <= set(methods) <= set(dir(Kernel))
