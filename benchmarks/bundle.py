@@ -20,7 +20,7 @@ import gemmtune
 from benchmarks.native import FOLDER, NativeBundle, build_shim
 from gemmtune_kernels.arguments import GEMM_ARGS, MatrixParam, Operands
 from gemmtune_kernels.bundle import Choice, write_bundle
-from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families import OWN_FAMILY_NAMES
 from gemmtune_kernels.measure.measurement import without_drift
 from gemmtune_kernels.measure.sizes import weight_copies
 from gemmtune_kernels.plan import KernelSource
@@ -32,7 +32,6 @@ from gemmtune_kernels.runtime.tensor_maps import TENSOR_MAP_BYTES
 LAYERS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 TOKENS = (1, 13, 256, 2001)
 DTYPES = ("bf16", "w4a16", "fp8")
-OWN_FAMILIES = tuple(kernel.family for kernel in FAMILIES)
 GPU_ROUNDS = 31
 HOST_ROUNDS = 5
 HOST_LAUNCHES = 50
@@ -163,7 +162,7 @@ def main():
     rows = []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        gemmtune.Client(server, families=OWN_FAMILIES, report_usage=False) as client,
+        gemmtune.Client(server, families=OWN_FAMILY_NAMES, report_usage=False) as client,
     ):
         with ThreadPoolExecutor() as aside:  # g++ works while the kernels compile.
             building = aside.submit(build_shim, Path(scratch), "-O2", "-Wno-error")

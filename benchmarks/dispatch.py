@@ -23,7 +23,7 @@ from gemmtune._snapshot import Snapshot
 from gemmtune._wire import encode_spec
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.dtypes import Element
-from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families import OWN_FAMILY_NAMES
 from gemmtune_kernels.layout import Scaling
 from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.weights.int4_layout import packed_bytes
@@ -89,7 +89,7 @@ def pinned_client(limits: gemmtune.Limits, problems: Sequence[gemmtune.Problem])
 def main() -> None:
     plain, *others = (gemmtune.Problem(M, N, K, dtype) for dtype in ("bf16", "w4a16", "fp8"))
     own = pinned_client(
-        gemmtune.Limits(families=tuple(family.family for family in FAMILIES)),
+        gemmtune.Limits(families=OWN_FAMILY_NAMES),
         [plain, replace(plain, bias=True), *others],
     )
     library = pinned_client(gemmtune.Limits(families=("cublaslt",)), [plain])

@@ -15,11 +15,10 @@ from benchmarks.kernels.suite import Layer, Table
 from benchmarks.kernels.timing import Contender
 from gemmtune import Client, Problem, Source
 from gemmtune.v1 import tuner_pb2 as pb
-from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families import OWN_FAMILY_NAMES
 from gemmtune_server.api.server import RunningServer, Settings, running
 from gemmtune_server.jobs.gpus import local_gpus
 
-OWN_FAMILIES = tuple(family.family for family in FAMILIES)
 IDLE_BYTES = 16 << 30
 """Beyond this, what dead graphs held is given back: PyTorch cannot do that during a capture."""
 
@@ -95,7 +94,7 @@ def open_bench(database: str | Path, families: Sequence[str]) -> Iterator[Bench]
         def connect(allowed: Sequence[str]) -> Client:
             return Client(server.address, families=allowed, cache_dir=False, report_usage=False)
 
-        with connect(families) as stored, connect(OWN_FAMILIES) as own:
+        with connect(families) as stored, connect(OWN_FAMILY_NAMES) as own:
             yield Bench(server, stored, own)
 
 

@@ -1,6 +1,5 @@
 """The hot path. A call whose signature is known costs one dictionary lookup and one launch."""
 
-from functools import partial
 from typing import Any
 
 from gemmtune._arguments import ABSENT, READERS, Array
@@ -8,13 +7,12 @@ from gemmtune._local import Local
 from gemmtune._router import Router
 from gemmtune._signature import Signature
 from gemmtune._site import Extras, Options, Site, make_site
-from gemmtune_kernels.arguments import MatrixParam, Operands
+from gemmtune_kernels.arguments import MatrixParam, Operands, quick_matrix_param
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.runtime.arrays import framework_of, view_of
 from gemmtune_kernels.weights import Fp8Activations
 
 _MAX_SITES = 1 << 14
-_matrix = partial(tuple.__new__, MatrixParam)  # Skips the named tuple's constructor, in Python.
 
 
 class Dispatcher:
@@ -60,9 +58,9 @@ class Dispatcher:
         a_stride, b_stride, c_stride, d_stride = site.strides
         operands = Operands(
             m=site.m,
-            a=_matrix((a_at, a_stride, offsets_at, indices_at)),
-            b=_matrix((b_at, b_stride, 0, 0)),
-            d=_matrix((d_at, d_stride, offsets_at, 0)),
+            a=quick_matrix_param((a_at, a_stride, offsets_at, indices_at)),
+            b=quick_matrix_param((b_at, b_stride, 0, 0)),
+            d=quick_matrix_param((d_at, d_stride, offsets_at, 0)),
         )
         operands.bias, operands.channel_scale, operands.alpha = bias_at, scale_at, alpha
         if beta:

@@ -30,12 +30,11 @@ from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.context import Limits
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.errors import InfeasibleSpec, InvalidProblem
-from gemmtune_kernels.families import FAMILIES, cublaslt
+from gemmtune_kernels.families import FAMILY_NAMES
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime.cache import cache_folder
 from gemmtune_kernels.tuning import Effort
 
-_FAMILIES = (*(family.family for family in FAMILIES), cublaslt.FAMILY)
 _BULK_TIMEOUT_S = 120.0
 """For calls whose work grows with the request."""
 
@@ -61,8 +60,8 @@ class Session:
         report_usage: bool = True,
     ) -> None:
         families = listed_names(families)
-        if unknown := set(families) - set(_FAMILIES):
-            raise InvalidOption(f"unknown family {min(unknown)!r}: use {', '.join(_FAMILIES)}")
+        if unknown := set(families) - set(FAMILY_NAMES):
+            raise InvalidOption(f"unknown family {min(unknown)!r}: use {', '.join(FAMILY_NAMES)}")
         if workspace_bytes < 0 or not timeout_s > 0:
             raise InvalidOption(
                 "workspace_bytes cannot be negative, and timeout_s must be positive"

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from gemmtune_kernels.layout import MatrixLayout
@@ -37,6 +38,11 @@ class ScaleParam(NamedTuple):
     k_stride: int = 0
     """To the next block along k."""
     group_stride: int = 0
+
+
+# From a tuple of all the fields. These skip the named tuples' constructors, which are Python.
+quick_matrix_param = partial(tuple.__new__, MatrixParam)
+quick_scale_param = partial(tuple.__new__, ScaleParam)
 
 
 def to_param(layout: MatrixLayout) -> MatrixParam:

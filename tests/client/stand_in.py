@@ -74,7 +74,7 @@ class StandInGpu:
             (compiler, "compile_later", self._compile_later),
             (AuxiliaryKernel, "is_loaded", lambda kernel, ordinal: kernel.source in self._loaded),
             (AuxiliaryKernel, "load", lambda kernel, ordinal: self._loaded.add(kernel.source)),
-            (AuxiliaryKernel, "launch", _emulate),
+            (AuxiliaryKernel, "bind", emulator.bind_auxiliary),
             (_arguments, "allocator", lambda _, *what: partial(_empty, *what)),
             (_weight_table, "_upload", lambda to, data, *_: ctypes.memmove(to, data, len(data))),
             (torch_framework, "view", staticmethod(_view)),
@@ -118,11 +118,6 @@ class _Kernel(NamedTuple):
         self.gpu.launches.append(Launch(self.spec, self.problem, operands, stream, pdl))
         if self.gpu.computes:
             _multiply(self.problem, operands)
-
-
-def _emulate(kernel, ordinal, stream, blocks, threads, arguments, shared_bytes=0, pdl=False):
-    if blocks:
-        emulator.launch(kernel.source, blocks, threads, arguments, shared_bytes=shared_bytes)
 
 
 def _view(tensor):

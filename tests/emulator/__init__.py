@@ -8,6 +8,6 @@ its target at once and lands as late as possible, and shared memory starts full 
 It knows nothing of time, caches, memory fences or the rounding inside tensor cores.
 """
 
-from tests.emulator.launcher import EmulationError, emulate, guarded, launch
+from tests.emulator.launcher import EmulationError, bind_auxiliary, emulate, guarded, launch
 
-__all__ = ["EmulationError", "emulate", "guarded", "launch"]
+__all__ = ["EmulationError", "bind_auxiliary", "emulate", "guarded", "launch"]

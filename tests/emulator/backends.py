@@ -6,14 +6,14 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 
 from gemmtune_kernels.context import Context, Limits
 from gemmtune_kernels.device import CATALOGUE
-from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families import OWN_FAMILY_NAMES
 from gemmtune_kernels.plan import COUNTER_BYTES
 from gemmtune_kernels.runtime import arrays, devices
 from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
 from gemmtune_kernels.runtime.launcher import prepare
-from tests.emulator import emulate, guarded, launch
+from tests.emulator import bind_auxiliary, emulate, guarded
 
-OWN_KERNELS = Limits(families=tuple(kernel.family for kernel in FAMILIES))
+OWN_KERNELS = Limits(families=OWN_FAMILY_NAMES)
 DTYPES = {"bf16": bfloat16, "fp16": np.float16, "fp32": np.float32, "e4m3": float8_e4m3fn}
 
 
@@ -25,15 +25,10 @@ class Emulated(arrays.Framework):
     get = staticmethod(np.asarray)
 
     def __init__(self, monkeypatch):
-        def launch_auxiliary(kernel, ordinal, stream, blocks, threads, arguments, **options):
-            if blocks:
-                shared_bytes = options.get("shared_bytes", 0)
-                launch(kernel.source, blocks, threads, arguments, shared_bytes=shared_bytes)
-
         self.device_class = CATALOGUE["h100"]
         monkeypatch.setattr(arrays, "_framework_of_type", lambda kind: self)
         monkeypatch.setattr(devices, "gpu_info", lambda ordinal: self)
-        monkeypatch.setattr(AuxiliaryKernel, "launch", launch_auxiliary)
+        monkeypatch.setattr(AuxiliaryKernel, "bind", bind_auxiliary)
 
     def view(self, array):
         strides = tuple(stride // array.itemsize for stride in array.strides)

@@ -96,3 +96,13 @@ def with_source_lines(failure, library):
         return " from ".join(re.findall(r"\S+\.cuh?:\d+", found))
 
     return re.sub(r"\{(.*?)\}", lines, failure)
+
+
+def bind_auxiliary(kernel, ordinal, blocks, threads, shared_bytes):
+    """In the place of `AuxiliaryKernel.bind`."""
+
+    def launch_bound(parameters, stream, pdl):
+        if blocks:
+            launch(kernel.source, blocks, threads, parameters, shared_bytes=shared_bytes)
+
+    return launch_bound

@@ -9,12 +9,12 @@ from gemmtune_kernels.buckets import bucket_m
 from gemmtune_kernels.context import Context, Limits
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.errors import InfeasibleSpec
-from gemmtune_kernels.families import FAMILIES, cublaslt
+from gemmtune_kernels.families import OWN_FAMILY_NAMES, cublaslt
 from gemmtune_kernels.plan import LaunchPlan
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
 
-_OWN_KERNELS = Limits(families=tuple(kernel.family for kernel in FAMILIES))
+_OWN_KERNELS = Limits(families=OWN_FAMILY_NAMES)
 
 
 class Choice(NamedTuple):

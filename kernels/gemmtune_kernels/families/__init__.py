@@ -3,6 +3,7 @@
 from functools import cache
 
 from gemmtune_kernels.errors import InfeasibleSpec
+from gemmtune_kernels.families import cublaslt
 from gemmtune_kernels.families.hopper_persistent import HopperPersistent
 from gemmtune_kernels.families.hopper_small import HopperSmall
 from gemmtune_kernels.families.kernel import Kernel
@@ -12,6 +13,8 @@ from gemmtune_kernels.spec import LaunchSpec
 
 FAMILIES: tuple[type[Kernel], ...] = (HopperSmall, HopperPersistent, Streaming, Portable)
 """Earlier families decide the batch-invariant order, so a new one goes last."""
+OWN_FAMILY_NAMES = tuple(kernel.family for kernel in FAMILIES)
+FAMILY_NAMES = (*OWN_FAMILY_NAMES, cublaslt.FAMILY)
 
 
 @cache

@@ -2,10 +2,14 @@
 
 import re
 import struct
+from collections.abc import Callable
 
 from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.runtime import functions
 from gemmtune_kernels.runtime.driver import primary_context
+
+BoundLaunch = Callable[[bytes, int, bool], None]
+"""Takes the packed parameters, the stream and pdl."""
 
 
 class AuxiliaryKernel:
@@ -35,17 +39,25 @@ class AuxiliaryKernel:
         shared_bytes: int = 0,
         pdl: bool = False,
     ) -> None:
+        launch = self.bind(ordinal, blocks, threads, shared_bytes)
+        launch(self._layout.pack(*arguments), stream, pdl)
+
+    def bind(self, ordinal: int, blocks: int, threads: int, shared_bytes: int) -> BoundLaunch:
+        """For a hot path, which launches one shape again and again."""
         if not blocks:
-            return
+            return lambda parameters, stream, pdl: None
         shape = (ordinal, threads, shared_bytes)
         frame = self._frames.get(shape) or self._frames.setdefault(shape, self._frame(*shape))
-        parameters = self._layout.pack(*arguments)
         context = primary_context(ordinal)
-        if context.is_current():
-            frame.launch(parameters, blocks, stream, pdl)
-        else:
-            with context.entered():
+
+        def launch(parameters: bytes, stream: int, pdl: bool) -> None:
+            if context.is_current():
                 frame.launch(parameters, blocks, stream, pdl)
+            else:
+                with context.entered():
+                    frame.launch(parameters, blocks, stream, pdl)
+
+        return launch
 
     def _frame(self, ordinal: int, threads: int, shared_bytes: int) -> functions.CallFrame:
         function = functions.load(self.source, ordinal)

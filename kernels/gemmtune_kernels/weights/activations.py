@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
-from gemmtune_kernels.arguments import MatrixParam, ScaleParam
+from gemmtune_kernels.arguments import MatrixParam, ScaleParam, quick_scale_param
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES, MatrixLayout, Order, Scaling
@@ -70,7 +70,7 @@ class Fp8Activations:
 
     def scale_param(self) -> ScaleParam:
         address = packed_address("the activations' scales", self.scales)
-        return ScaleParam(address, *_scale_strides(self.scaling, self.m))
+        return quick_scale_param((address, *_scale_strides(self.scaling, self.m)))
 
 
 class Quantiser:
@@ -84,16 +84,19 @@ class Quantiser:
         self.scales_shape = _scales_shape(scaling, m, k)
         self._scale_strides = _scale_strides(scaling, m)
         self.maxima_count = min(m, _MAX_MAXIMA) if scaling is Scaling.TENSOR and m > 1 else 0
-        self._ordinal, self._stride = ordinal, tokens.stride
+        self._stride = tokens.stride
         self._sizes = (self.maxima_count, m, k, self.scales_shape[-1])
 
         if scaling is Scaling.BLOCK:
-            self._threads = _BLOCK_THREADS
-            grids = [ceil_div(m * round_up(k, FP8_BLOCK) // K_MULTIPLE, self._threads)]
+            threads = _BLOCK_THREADS
+            grids = [ceil_div(m * round_up(k, FP8_BLOCK) // K_MULTIPLE, threads)]
         else:
-            self._threads = min(round_up(k // K_MULTIPLE, 32), _MAX_ROW_THREADS)
+            threads = min(round_up(k // K_MULTIPLE, 32), _MAX_ROW_THREADS)
             grids = [self.maxima_count, m] if scaling is Scaling.TENSOR else [m]
-        self._steps = list(zip(_kernels(tokens.element, scaling), grids, strict=True))
+        self._launches = [
+            kernel.bind(ordinal, blocks, threads, _SHARED_BYTES)
+            for kernel, blocks in zip(_kernels(tokens.element, scaling), grids, strict=True)
+        ]
 
         self._scales_at = round_up(m * k, _SCRATCH_ALIGNMENT_BYTES)
         self._maxima_at = self._scales_at + 4 * math.prod(self.scales_shape)
@@ -107,17 +110,14 @@ class Quantiser:
         """The first four are addresses."""
         maxima = maxima if self.maxima_count else 0  # The kernel looks at the pointer.
         arguments = _ARGUMENTS.pack(x, self._stride, codes, scales, maxima, *self._sizes)
-        ordinal, threads = self._ordinal, self._threads
-        for kernel, blocks in self._steps:
-            kernel.launch(
-                ordinal, stream, blocks, threads, arguments, shared_bytes=_SHARED_BYTES, pdl=pdl
-            )
+        for launch in self._launches:
+            launch(arguments, stream, pdl)
 
     def launch_into(self, x: int, scratch: int, stream: int, pdl: bool) -> ScaleParam:
         """Use one buffer of `scratch_bytes`, which then begins with the packed codes."""
         scales = scratch + self._scales_at
         self.launch(x, scratch, scales, scratch + self._maxima_at, stream, pdl)
-        return ScaleParam(scales, *self._scale_strides)
+        return quick_scale_param((scales, *self._scale_strides))
 
 
 def quantise_activations(x: Any, scaling: str, *, pdl: bool = False) -> Fp8Activations:
@@ -162,8 +162,9 @@ def _scales_shape(scaling: Scaling, m: int, k: int) -> tuple[int, ...]:
     return (m if scaling is Scaling.CHANNEL else 1,)
 
 
-def _scale_strides(scaling: Scaling, m: int) -> tuple[int, int]:
-    return int(scaling is not Scaling.TENSOR), round_up(m, 4) if scaling is Scaling.BLOCK else 0
+def _scale_strides(scaling: Scaling, m: int) -> tuple[int, int, int]:
+    k_stride = round_up(m, 4) if scaling is Scaling.BLOCK else 0
+    return int(scaling is not Scaling.TENSOR), k_stride, 0
 
 
 def _require_quantisable(x: ArrayView) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from gemmtune_kernels.arguments import ScaleParam
+from gemmtune_kernels.arguments import ScaleParam, quick_scale_param
 from gemmtune_kernels.dtypes import DType, Element
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.layout import Scaling, parse_choice
@@ -101,7 +101,8 @@ class Fp8Weight(QuantisedWeight):
         }
 
     def scale_param(self) -> ScaleParam:
-        return ScaleParam(packed_address("a weight's scales", self.scales, 4), *self._scale_strides)
+        address = packed_address("a weight's scales", self.scales, 4)
+        return quick_scale_param((address, *self._scale_strides))
 
     @cached_property
     def _scale_strides(self) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from gemmtune import _wire as wire
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.errors import InvalidProblem
-from gemmtune_kernels.families import all_kernels, cublaslt
+from gemmtune_kernels.families import FAMILY_NAMES
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Effort
 from gemmtune_server.api.cache import KernelCache
@@ -96,10 +96,9 @@ def _problem(number: int, message: pb.Problem) -> Problem:
 
 
 def _known_families(names: Sequence[str]) -> tuple[str, ...]:
-    known = {cublaslt.FAMILY, *(kernel.family for kernel in all_kernels())}
     for name in names:
-        if name not in known:
-            raise InvalidRequest(f"unknown family {name[:40]!r}: use {', '.join(sorted(known))}")
+        if name not in FAMILY_NAMES:
+            raise InvalidRequest(f"unknown family {name[:40]!r}: use {', '.join(FAMILY_NAMES)}")
     return tuple(names)
 
 

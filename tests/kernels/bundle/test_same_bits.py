@@ -1,6 +1,7 @@
 import pytest
 
 import gemmtune
+from gemmtune_kernels.families import OWN_FAMILY_NAMES
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -14,9 +15,9 @@ def shim(tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", ["bf16", "w4a16", "fp8"])
 def test_cpp_gives_the_bits_of_client_linear(dtype, shim, tmp_path):
-    from benchmarks.bundle import OWN_FAMILIES, Contest
+    from benchmarks.bundle import Contest
 
-    with gemmtune.Client(None, families=OWN_FAMILIES, cache_dir=False) as client:
+    with gemmtune.Client(None, families=OWN_FAMILY_NAMES, cache_dir=False) as client:
         cases = Contest(client, dtype, shim, tmp_path).cases()
         differing = {str(case.problem): case.differing_outputs() for case in cases}
     assert len(differing) == 16
