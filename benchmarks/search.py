@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmtune_kernels.context import Context
+from gemmtune_kernels.errors import GemmtuneError
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.measure.criteria import IterationCount
 from gemmtune_kernels.measure.gpu import Gpu, unwatched
@@ -38,28 +39,8 @@ LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 DENSE = [*LLAMA_8B, (1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)]
 UNFITTED = [(4608, 3584), (3584, 18944), (5120, 5120), (2112, 7168), (2880, 4096), (16384, 2048)]
 SUITE_M = [1, 16, 64, 256, 1024, 4096]
-TWENTY_M = [
-    1,
-    2,
-    4,
-    8,
-    16,
-    24,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-    384,
-    512,
-    768,
-    1024,
-    1536,
-    2048,
-    4096,
-]
+TWENTY_M = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384]
+TWENTY_M += [512, 768, 1024, 1536, 2048, 4096]
 FRESH_ROUNDS = 15
 LOOK_AHEAD = 4
 
@@ -233,4 +214,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except GemmtuneError as error:
+        raise SystemExit(str(error)) from None

@@ -1,6 +1,7 @@
 import inspect
 import subprocess
 import sys
+from pathlib import Path
 
 import gemmtune
 
@@ -12,6 +13,11 @@ def test_all_lists_exactly_the_public_names():
         if not name.startswith("_") and not inspect.ismodule(value)
     ]
     assert gemmtune.__all__ == sorted(public)
+
+
+def test_the_manual_names_every_public_name():
+    manual = "".join(page.read_text() for page in Path(__file__).parents[2].glob("docs/*.md"))
+    assert [name for name in gemmtune.__all__ if name not in manual] == []
 
 
 LOOKUP_ONLY = """

@@ -12,6 +12,7 @@ from gemmtune_kernels.measure.gpu import Gpu, Track, Watch
 from gemmtune_kernels.measure.recording import Recording
 from gemmtune_kernels.measure.replay import SUFFIX
 from gemmtune_kernels.measure.search import anticipate, tune
+from gemmtune_kernels.measure.timer import load_cupy
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.spec import LaunchSpec
 from gemmtune_kernels.tuning import Conditions, Effort, Fate, Timing, TuneRequest, TuneResult
@@ -87,9 +88,10 @@ def main() -> None:
     if not options.file.name.endswith(SUFFIX):
         parser.error(f"the file's name must end in {SUFFIX}")
 
-    from gemmtune_kernels.measure.cuda_gpu import CudaGpu  # Imports CuPy.
-
     try:
+        load_cupy()  # Says so plainly if it is missing.
+        from gemmtune_kernels.measure.cuda_gpu import CudaGpu
+
         problems = [
             Problem(m, n, k, dtype)
             for dtype in options.dtype

@@ -21,7 +21,9 @@ def bindings() -> Any:
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise NoGpu("CUDA support is missing: install gemmtune[cuda12] or [cuda13]") from error
+        raise NoGpu(
+            "CUDA support is missing: where there is a GPU, install gemmtune[cuda12] or [cuda13]"
+        ) from error
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError as error:

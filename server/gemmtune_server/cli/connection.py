@@ -109,10 +109,11 @@ def database_url(given: str | None) -> str:
     return given or default_url()
 
 
-def worker_gpus(replay: str | None) -> "list[GpuSlot]":
+def worker_gpus(replay: str | None, *, optional: bool = True) -> "list[GpuSlot]":
     from gemmtune_server.jobs.gpus import local_gpus, replay_gpu
 
     try:
         return [replay_gpu(replay)] if replay else local_gpus()
     except NoGpu as error:
-        raise NoGpu(f"{error}. Without a GPU, use --replay {packaged_recordings()[0]}") from None
+        ways_out = f"--replay {packaged_recordings()[0]}{' or --no-workers' if optional else ''}"
+        raise NoGpu(f"{error}. Without a GPU, use {ways_out}") from None

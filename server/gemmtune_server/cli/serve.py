@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from gemmtune_kernels.errors import NoGpu
 from gemmtune_server import logs
 from gemmtune_server.cli.connection import database_url, worker_gpus
 from gemmtune_server.cli.options import BadOptions, Db, Replay, Workers, option
@@ -78,10 +77,7 @@ def serve(
     ] = True,
 ) -> None:
     """Run the API, the dashboard, and a worker for each local GPU."""
-    try:
-        gpus = worker_gpus(replay) if workers else []
-    except NoGpu as error:
-        raise NoGpu(f"{error} or --no-workers") from None
+    gpus = worker_gpus(replay) if workers else []
 
     from gemmtune_server.api.security import Security
     from gemmtune_server.api.server import Settings, running
@@ -111,7 +107,7 @@ def worker(log: Log, db: Db = None, replay: Replay = None) -> None:
     """Run a worker for each visible GPU. SIGTERM lets the running tasks finish."""
     if not db:
         raise BadOptions("a worker needs the fleet's database: give --db or GEMMTUNE_DB")
-    gpus = worker_gpus(replay)
+    gpus = worker_gpus(replay, optional=False)
 
     from gemmtune_server.jobs.supervisor import Supervisor
     from gemmtune_server.store.database import Database

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gemmtune_kernels.device import CATALOGUE
-from gemmtune_kernels.families import all_kernels
+from gemmtune_kernels.families import FAMILIES
 from gemmtune_kernels.measure.memory import HostMemory
 from gemmtune_kernels.plan import COUNTER_BYTES
 from tests.emulator import emulate
@@ -14,7 +14,12 @@ from tests.kernels.families.sweep import random_case
 
 # So few SMs that persistent blocks take several tiles, and last waves are ragged.
 SMALL_HOPPER = replace(CATALOGUE["h100"], sm_count=6)
-SAMPLE = [kernel for kernel in all_kernels() if kernel.family != "portable"][::5]
+SAMPLE = [
+    kernel
+    for family in FAMILIES
+    for kernel in list(family.variants())[::5]
+    if family.family != "portable"  # It has tests of its own.
+]
 
 
 def assert_right_when_emulated(case):
