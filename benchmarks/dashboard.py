@@ -39,6 +39,7 @@ PAGES = (
     "/",
     "/results",
     "/results?sort=speedup",
+    f"/results?device={DEVICE.name}",
     "/results?sort=time&order=asc&after=500",
     "/results?sort=shape&m=16&dtype=bf16",
     "/results?sort=speedup&n=4096&k=4096",
@@ -57,6 +58,9 @@ VIEW_QUERIES = (
     "SELECT * FROM best_kernels ORDER BY revision DESC LIMIT 100",
     f"SELECT * FROM best_kernels WHERE problem_key = '{ONE.key}'",
     "SELECT count(*), avg(speedup), sum(stale) FROM best_kernels",
+    "SELECT device_class, count(*), avg(speedup), sum(stale) FROM best_kernels GROUP BY 1",
+    f"SELECT * FROM best_kernels WHERE device_class = '{DEVICE.name}' "
+    f"AND problem_key = '{ONE.key}'",
     "SELECT * FROM result_history ORDER BY result_id DESC LIMIT 100",
     f"SELECT * FROM result_history WHERE problem_key = '{ONE.key}' AND m = {ONE.m}",
     "SELECT * FROM misses ORDER BY calls DESC LIMIT 100",

@@ -10,6 +10,15 @@ down_revision = None
 
 _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 _IN_FORCE = sa.text("superseded_by IS NULL")
+_FILTERS = "device_class, dtype, family, fingerprint"
+_RESULT_INDEXES = {
+    "results_by_problem": "problem_key, device_class, m",
+    "results_by_device": "device_class, id, family, fingerprint, time_us, baseline_us",
+    "results_by_age": f"created_at, id, {_FILTERS}, m, n, k",
+    "results_by_shape": f"n, k, m, id, {_FILTERS}",
+    "results_by_time": f"time_us, id, {_FILTERS}, m, n, k",
+    "results_by_speedup": f"coalesce(baseline_us / time_us, 1), id, {_FILTERS}, m, n, k",
+}
 
 
 def _required(name: str, kind: Any, **options: Any) -> sa.Column[Any]:
@@ -72,11 +81,13 @@ def upgrade() -> None:
         _required("fingerprint", sa.Text),
         _required("worker_id", sa.Text),
         _required("created_at", sa.Double),
+        _required("narrowed", sa.Boolean, server_default=sa.false()),
         _required("report", sa.LargeBinary),
         _required("candidates", sa.LargeBinary),
         sqlite_autoincrement=True,
     )
-    op.create_index("results_by_problem", "results", ["problem_key", "m"])
+    for name, columns in _RESULT_INDEXES.items():
+        op.execute(f"CREATE INDEX {name} ON results ({columns})")
 
     op.create_table(
         "bests",
@@ -86,7 +97,7 @@ def upgrade() -> None:
         sa.Column("result_id", sa.BigInteger, sa.ForeignKey("results.id")),
     )
     _index_in_force("bests", "device_class", "problem_key", "m", "environment")
-    op.create_index("bests_by_result", "bests", ["result_id"])
+    op.create_index("bests_by_result", "bests", ["result_id", "superseded_by"])
 
     op.create_table(
         "pins",
@@ -118,6 +129,7 @@ def upgrade() -> None:
         *_problem(primary_key=True),
         _required("source", sa.Text, primary_key=True),
         _required("stale", sa.Boolean, primary_key=True),
+        _required("bucket_m", sa.Integer),
         _required("lookups", sa.BigInteger),
         _required("calls", sa.BigInteger),
         _required("captures", sa.BigInteger),

@@ -16,19 +16,25 @@ _RESULT_COLUMNS = """
     r.worker_id, r.created_at"""
 
 _VIEWS = {
+    # Subqueries, since SQLite does every join of an aggregate, even for columns that go unread.
     "best_kernels": f"""
         SELECT {_RESULT_COLUMNS}, b.revision,
-            CASE WHEN newest.environment IS NULL OR f.fingerprint = r.fingerprint
-                THEN 0 ELSE 1 END AS stale,
-            p.spec AS pinned_spec
+            CASE
+                WHEN (r.device_class, r.family, r.fingerprint) IN (
+                    SELECT newest.device_class, f.family, f.fingerprint
+                    FROM rollouts newest JOIN fingerprints f ON f.environment = newest.environment
+                    WHERE newest.superseded_by IS NULL
+                ) THEN 0
+                WHEN r.device_class IN (SELECT device_class FROM rollouts) THEN 1
+                ELSE 0
+            END AS stale,
+            (
+                SELECT p.spec FROM pins p
+                WHERE p.device_class = r.device_class AND p.problem_key = r.problem_key
+                    AND p.m = r.m AND p.superseded_by IS NULL
+            ) AS pinned_spec
         FROM bests b
         JOIN results r ON r.id = b.result_id
-        LEFT JOIN rollouts newest
-            ON newest.device_class = r.device_class AND newest.superseded_by IS NULL
-        LEFT JOIN fingerprints f ON f.environment = newest.environment AND f.family = r.family
-        LEFT JOIN pins p
-            ON p.device_class = r.device_class AND p.problem_key = r.problem_key AND p.m = r.m
-            AND p.superseded_by IS NULL
         WHERE b.superseded_by IS NULL""",
     "result_history": f"""
         SELECT {_RESULT_COLUMNS},
@@ -46,8 +52,13 @@ _VIEWS = {
         FROM usage u
         WHERE u.source NOT IN ('pinned', 'measured') AND NOT EXISTS (
             SELECT 1 FROM bests b
-            WHERE b.device_class = u.device_class AND b.problem_key = u.problem_key AND b.m = u.m
+            WHERE b.device_class = u.device_class AND b.problem_key = u.problem_key
+                AND b.m IN (u.m, u.bucket_m)
                 AND b.superseded_by IS NULL AND b.result_id IS NOT NULL
+        ) AND NOT EXISTS (
+            SELECT 1 FROM pins p
+            WHERE p.device_class = u.device_class AND p.problem_key = u.problem_key AND p.m = u.m
+                AND p.superseded_by IS NULL AND p.spec IS NOT NULL
         )
         GROUP BY u.device_class, u.problem_key, u.m""",
     "job_progress": """

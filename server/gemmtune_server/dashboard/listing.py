@@ -103,9 +103,13 @@ class Listing:
 
         wanted = {"device_class": self.device, "problem_key": self.key, "dtype": self.dtype}
         wanted |= {name: getattr(self, name) for name in ("family", "m", "n", "k")}
-        query = sa.select(*_COLUMNS, stale(results).label("stale")).where(
-            *(results.c[name] == value for name, value in wanted.items() if value is not None)
-        )
+        filters: list[sa.ColumnElement[bool]] = [
+            results.c[name] == value for name, value in wanted.items() if value is not None
+        ]
+        if connection.dialect.name == "sqlite" and self.key is None:
+            # SQLite expects ten rows of any equality, and would fetch and sort a million.
+            filters = [sa.func.likely(condition) for condition in filters]
+        query = sa.select(*_COLUMNS, stale(results).label("stale")).where(*filters)
         if self.show is Show.STALE:
             query = query.where(stale(results) == 1)
         if self.show is not Show.ALL:

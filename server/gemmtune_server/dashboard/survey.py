@@ -44,7 +44,7 @@ class DeviceSummary:
     asked: int = 0
     """Distinct problems."""
     missed: int = 0
-    """Those of them that still have no best."""
+    """Those of them that are among the misses."""
     measured_calls: int = 0
     saved_us: float = 0.0
     latest: Sequence[Row] = ()

@@ -81,7 +81,11 @@ results = sa.Table(
     # and newer releases can both read, cut in two because the candidates are long and seldom read.
     _required("report", sa.LargeBinary),
     _required("candidates", sa.LargeBinary),
-    sa.Index("results_by_problem", "problem_key", "m"),
+    sa.Index("results_by_problem", "problem_key", "device_class", "m"),
+    # A summary of a device class reads this alone, and none of the long rows.
+    sa.Index(
+        "results_by_device", "device_class", "id", "family", "fingerprint", "time_us", "baseline_us"
+    ),
     sqlite_autoincrement=True,
 )
 
@@ -101,7 +105,7 @@ bests = _history(
     "bests",
     [*_problem(), _required("environment", sa.Text)],
     sa.Column("result_id", sa.BigInteger, sa.ForeignKey("results.id")),  # Null once withdrawn.
-    sa.Index("bests_by_result", "result_id"),
+    sa.Index("bests_by_result", "result_id", "superseded_by"),
 )
 
 pins = _history(
@@ -132,6 +136,7 @@ usage = sa.Table(
     *_problem(primary_key=True),
     _required("source", sa.Text, primary_key=True),
     _required("stale", sa.Boolean, primary_key=True),
+    _required("bucket_m", sa.Integer),  # Where tuning on demand measures this problem.
     _required("lookups", sa.BigInteger),
     _required("calls", sa.BigInteger),
     _required("captures", sa.BigInteger),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from gemmtune._answer import Source
+from gemmtune_kernels.buckets import bucket_m
 from gemmtune_server.store.database import upsert
 from gemmtune_server.store.schema import usage
 
@@ -57,6 +58,7 @@ def add_usage(connection: sa.Connection, counts: Mapping[Use, Counts]) -> None:
         {
             **use._asdict(),
             **{name: min(getattr(counts[use], name), MAX_COUNT) for name in _COUNTERS},
+            "bucket_m": bucket_m(use.m),
             "last_seen_at": now,
         }
         for use in sorted(counts)  # Servers that lock rows in one order cannot deadlock.

@@ -54,6 +54,15 @@ def test_a_miss_is_listed_until_it_is_tuned(database):
     assert rows(database, "SELECT * FROM misses") == []
 
 
+def test_a_miss_also_ends_with_its_bucket_tuned_or_with_a_pin(database):
+    uses = [Use(H100.name, PROBLEM.key, m, Source.ESTIMATED, False) for m in (13, 17, 100)]
+    with database.write() as connection:
+        add_usage(connection, {use: Counts(calls=1) for use in uses})
+        pins.pin(connection, H100, PROBLEM.with_m(100), DEFAULT_SPEC, "")
+    record(database, PROBLEM.with_m(16))
+    assert rows(database, "SELECT m FROM misses") == [(17,)]
+
+
 def test_jobs_and_workers(database):
     record(database)
     jobs = JobService(database)
