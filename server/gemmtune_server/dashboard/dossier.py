@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from gemmtune._wire_results import decode_result
 from gemmtune_kernels.device import DeviceClass
+from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Candidate, Fate, TuneResult
 from gemmtune_server.dashboard.listing import Listing, Row, Select, Show, curve
@@ -18,15 +19,32 @@ from gemmtune_server.store.results import find_results
 from gemmtune_server.store.schema import pins, results, usage
 
 _HISTORY_LENGTH = 50
+_LEADERS = 8
 
 
 @dataclass(frozen=True)
 class Race:
     row: Row
     result: TuneResult
+    narrowed: bool
+    """Whether only some families could win."""
 
     @property
-    def timed(self) -> list[Candidate]:
+    def leaders(self) -> list[Candidate]:
+        """The first few, with every finalist and the cuBLAS default."""
+        return [
+            candidate
+            for place, candidate in enumerate(self._timed)
+            if place < _LEADERS or candidate.fate is Fate.FINALIST or candidate.spec == DEFAULT_SPEC
+        ]
+
+    @property
+    def stragglers(self) -> list[Candidate]:
+        leaders = self.leaders
+        return [candidate for candidate in self._timed if candidate not in leaders]
+
+    @property
+    def _timed(self) -> list[Candidate]:
         """The finalists and then the rest, each fastest first."""
         ranked = [
             ((candidate.fate is not Fate.FINALIST, candidate.timing.median_us), candidate)
@@ -83,7 +101,7 @@ def read_dossier(
     race = None
     if shown:
         (message,) = find_results(connection, ids=[shown.id], include_candidates=True)
-        race = Race(shown, decode_result(message))
+        race = Race(shown, decode_result(message), message.narrowed)
     return Dossier(
         device=device,
         problem=problem,

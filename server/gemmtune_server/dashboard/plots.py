@@ -2,15 +2,18 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmtune_kernels.cost import dram_us, flops_per_us
+from gemmtune_kernels.cost import flops_per_us
 from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Candidate
 from gemmtune_server.dashboard.listing import Row
+from gemmtune_server.dashboard.roofline import bytes_moved, flops, share_of_roofline
 
 _MAX_TICKS = 7
 
@@ -72,11 +75,22 @@ def speedup_plot(curves: Mapping[str, Sequence[Row]]) -> Plot | None:
         for key, rows in curves.items()
         if (points := [Point(row.m, row.speedup, row) for row in rows if row.speedup and row.m])
     }
-    if not (points := _all_points(series.values())):
-        return None
-    x = Axis.powers("m (tokens)", 2, [point.x for point in points])
-    y = Axis.linear("speed-up over cuBLAS", [1, *(point.y for point in points)])
-    return Plot(x, y, series, joined=True, guides={"cuBLAS": [(x.ticks[0], 1), (x.ticks[-1], 1)]})
+    return _against_m(series, "speed-up over cuBLAS", guide="cuBLAS", level=1)
+
+
+def layer_plot(key: str, rows: Sequence[Row]) -> Plot | None:
+    """Against cuBLAS, or against the roofline for a layer that cuBLAS cannot run."""
+    if plot := speedup_plot({key: rows}):
+        return plot
+    points = [
+        Point(
+            row.m,
+            100 * share_of_roofline(problem, parse_device(row.device_class), row.time_us),
+            row,
+        )
+        for row, problem in _with_problems(rows)
+    ]
+    return _against_m({layer_name(key): points}, "% of the roofline", guide="roofline", level=100)
 
 
 def roofline_plot(device_name: str, rows: Sequence[Row]) -> Plot | None:
@@ -85,12 +99,10 @@ def roofline_plot(device_name: str, rows: Sequence[Row]) -> Plot | None:
     tb_per_s = device.bandwidth_gbps / 1e3
     series: dict[str, list[Point]] = defaultdict(list)
     peaks_tflops = set()
-    for row in sorted(rows, key=lambda row: row.family):
-        problem = Problem.from_key(row.problem_key, row.m)
-        if mflop := 2 * problem.batch * problem.m * problem.n * problem.k / 1e6:
-            megabytes = dram_us(problem, device) * tb_per_s
-            series[row.family].append(Point(mflop / megabytes, mflop / row.time_us, row))
-            peaks_tflops.add(flops_per_us(problem, device) / 1e6)
+    for row, problem in _with_problems(sorted(rows, key=lambda row: row.family)):
+        intensity = flops(problem) / bytes_moved(problem, device)
+        series[row.family].append(Point(intensity, flops(problem) / 1e6 / row.time_us, row))
+        peaks_tflops.add(flops_per_us(problem, device) / 1e6)
     if not (points := _all_points(series.values())):
         return None
 
@@ -120,6 +132,25 @@ def interval_scale(candidates: Sequence[Candidate]) -> Axis:
 def layer_name(key: str) -> str:
     """`4096×14336 bf16`: a problem's name without its m."""
     return key.removeprefix("n=").replace(" k=", "×", 1).replace(" dtype=", " ", 1)
+
+
+def _against_m(
+    series: Mapping[str, Sequence[Point]], title: str, *, guide: str, level: float
+) -> Plot | None:
+    if not (points := _all_points(series.values())):
+        return None
+    x = Axis.powers("m (tokens)", 2, [point.x for point in points])
+    y = Axis.linear(title, [level, *(point.y for point in points)])
+    line = [(x.ticks[0], level), (x.ticks[-1], level)]
+    return Plot(x, y, series, joined=True, guides={guide: line})
+
+
+def _with_problems(rows: Iterable[Row]) -> Iterator[tuple[Row, Problem]]:
+    """Without those that do no arithmetic, or whose key only a newer release can read."""
+    for row in rows:
+        with suppress(InvalidProblem):
+            if flops(problem := Problem.from_key(row.problem_key, row.m)):
+                yield row, problem
 
 
 def _all_points(series: Iterable[Sequence[Point]]) -> list[Point]:

@@ -11,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from gemmtune._answer import Source
-from gemmtune_kernels.cost import roofline_us
 from gemmtune_kernels.device import CATALOGUE
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.dashboard import plots
+from gemmtune_server.dashboard.roofline import share_of_roofline
 
 _MISSING = "\N{EN DASH}"
 _CARDS = {device.name: card.upper() for card, device in CATALOGUE.items()}
@@ -87,8 +87,9 @@ _TEMPLATES.filters.update(
 )
 _TEMPLATES.globals.update(
     link=_link,
-    roofline_us=roofline_us,
+    share_of_roofline=share_of_roofline,
     interval_scale=plots.interval_scale,
+    layer_plot=plots.layer_plot,
     roofline_plot=plots.roofline_plot,
     speedup_plot=plots.speedup_plot,
     RECORDED_CARD=next(iter(packaged_recordings()), "CARD"),

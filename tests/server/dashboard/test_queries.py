@@ -2,16 +2,23 @@ import csv
 import threading
 from dataclasses import replace
 
+import numpy
 import pytest
+import sqlalchemy as sa
 
 from gemmtune._answer import Source
+from gemmtune_kernels.measure.routing import Routing, group_offsets
+from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Fate
 from gemmtune_server.dashboard import spreadsheet
 from gemmtune_server.dashboard.listing import Listing, Show, Sort
-from gemmtune_server.dashboard.plots import roofline_plot, speedup_plot
+from gemmtune_server.dashboard.plots import layer_plot, roofline_plot, speedup_plot
 from gemmtune_server.dashboard.recent import Recent
+from gemmtune_server.dashboard.roofline import bytes_moved
 from gemmtune_server.dashboard.survey import take_survey
 from gemmtune_server.store.bests import stale_problems
+from gemmtune_server.store.database import Database
+from gemmtune_server.store.schema import results
 from tests.server.dashboard.scene import MARKUP, REPLAY, set_the_scene, store
 from tests.server.samples import H100, NEW, OLD, PROBLEM, eventually, start_worker
 
@@ -66,6 +73,16 @@ def test_pages_in_every_order_hold_each_result_once(database):
             assert seen == sorted(listed(database), key=values[sort], reverse=descending)
 
 
+@pytest.mark.parametrize("filters", [{}, {"device": H100.name}, {"n": 4096, "k": 4096}])
+def test_sqlite_reads_a_page_in_order_from_an_index(sqlite_url, filters):
+    with Database.open(sqlite_url) as database, database.read() as connection:
+        for sort in Sort:
+            query = Listing(sort=sort, **filters).ordered(connection).limit(50)
+            text = query.compile(connection, compile_kwargs={"literal_binds": True})
+            plan = str(connection.execute(sa.text(f"EXPLAIN QUERY PLAN {text}")).all())
+            assert f"results_by_{sort}" in plan and "TEMP B-TREE" not in plan
+
+
 def test_csv_comes_in_chunks_and_keeps_text_inert(database, monkeypatch):
     set_the_scene(database)
     monkeypatch.setattr(spreadsheet, "_ROWS_PER_CHUNK", 2)
@@ -87,6 +104,33 @@ def test_plots_place_results_within_their_axes(database):
             assert all(
                 0 <= plot.x.share(x) <= 1 and 0 <= plot.y.share(y) <= 1 for x, y, *_ in points
             )
+
+
+def test_a_layer_without_a_cublas_time_is_plotted_against_the_roofline(database):
+    with database.write() as connection:
+        store(connection, 1, 20, None)
+    plot = layer_plot(PROBLEM.key, listed(database))
+    ((point,),) = plot.series.values()
+    assert list(plot.guides) == ["roofline"]
+    assert point.y == pytest.approx(100 * 2 * (4096**2 + 2 * 4096) / 3350e3 / 20)
+
+
+def test_the_roofline_leaves_out_what_only_a_newer_release_can_read(database):
+    set_the_scene(database)
+    with database.write() as connection:
+        newer = results.update().values(problem_key=f"{PROBLEM.key} sparse=1")
+        connection.execute(newer.where(results.c.m == 256))
+    plot = roofline_plot(H100.name, listed(database))
+    assert [point.row.m for point in plot.series["portable"]] == [16, 1]
+
+
+@pytest.mark.parametrize(("groups", "m"), [(8, 2), (8, 32), (128, 192), (128, 32768)])
+def test_the_roofline_counts_the_experts_that_a_race_reads(groups, m):
+    problem, rng = Problem(m, 2048, 1024, groups=groups), numpy.random.default_rng(0)
+    draws = [group_offsets(problem, routing, rng) for routing in [*Routing] * 500]
+    experts = numpy.count_nonzero(numpy.diff(draws)) / len(draws)
+    expected = 2 * (experts * 2048 * 1024 + m * (2048 + 1024))
+    assert bytes_moved(problem, H100) == pytest.approx(expected, rel=0.02)
 
 
 def test_a_slow_value_keeps_no_reader_waiting_and_a_failure_is_not_hidden():
