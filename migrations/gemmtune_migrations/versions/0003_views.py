@@ -43,6 +43,7 @@ _VIEWS = {
     "pin_history": """
         SELECT revision, device_class, problem_key, m, spec, reason, created_at, superseded_by
         FROM pins""",
+    # A count of bests, since PostgreSQL would answer NOT EXISTS by hashing all of them.
     "misses": """
         SELECT u.device_class, u.problem_key, u.m,
             CAST(sum(u.lookups) AS BIGINT) AS lookups,
@@ -50,8 +51,8 @@ _VIEWS = {
             CAST(sum(u.captures) AS BIGINT) AS captures,
             max(u.last_seen_at) AS last_seen_at
         FROM usage u
-        WHERE u.source NOT IN ('pinned', 'measured') AND NOT EXISTS (
-            SELECT 1 FROM bests b
+        WHERE u.source NOT IN ('pinned', 'measured') AND 0 = (
+            SELECT count(*) FROM bests b
             WHERE b.device_class = u.device_class AND b.problem_key = u.problem_key
                 AND b.m IN (u.m, u.bucket_m)
                 AND b.superseded_by IS NULL AND b.result_id IS NOT NULL
