@@ -1,12 +1,9 @@
 """Serving HTTP, inside the dashboard's process."""
 
-import os
 import socket
 import ssl
 import threading
-from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import sqlalchemy as sa
 import uvicorn
@@ -19,8 +16,6 @@ from gemmtune_server.dashboard.process import DashboardSettings
 from gemmtune_server.store.database import Database
 
 _DEFAULT_ADDRESS = Address("127.0.0.1", 8051)
-_NICENESS = 10
-"""A tenth of a contested core. With less, pages would stall while workers compile."""
 
 
 def serve(parent: Connection, settings: DashboardSettings) -> None:
@@ -35,10 +30,8 @@ def serve(parent: Connection, settings: DashboardSettings) -> None:
             parent.send(None)
             return list(parent.recv())
 
-    database = _open_for_reading(settings.database_url)
-    _give_way_to_lookups()  # Only now, since opening may migrate under a lock that others await.
     config = uvicorn.Config(
-        create_app(database, security, rpc_metrics),
+        create_app(_open_for_reading(settings.database_url), security, rpc_metrics),
         ssl_certfile=security.tls_cert,
         ssl_keyfile=security.tls_key,
         ssl_ca_certs=str(security.tls_client_ca) if security.tls_client_ca else None,
@@ -65,14 +58,6 @@ def _open_for_reading(url: str) -> Database:
             connection.exec_driver_sql("SET TRANSACTION READ ONLY")
 
     return database
-
-
-def _give_way_to_lookups() -> None:
-    """Threads started afterwards inherit it."""
-    os.nice(_NICENESS)
-    # Linux may share the cores among sessions first, and this process is alone in its own.
-    with suppress(OSError):
-        Path("/proc/self/autogroup").write_text(str(_NICENESS))
 
 
 def _listen_by_default() -> socket.socket:

@@ -1,5 +1,4 @@
 import base64
-import os
 import socket
 import ssl
 import subprocess
@@ -91,14 +90,6 @@ def test_an_outage_is_shown_and_outlived(postgres, postgres_url, start):
     finally:
         postgres.start()
     eventually(lambda: "gemmtune_database_up 1.0" in get(f"{site}/metrics")[1])
-
-
-def test_the_dashboard_has_a_lower_priority_than_the_api(sqlite_url):
-    ours = os.getpriority(os.PRIO_PROCESS, 0)
-    with Dashboard(sqlite_url, "127.0.0.1:0", Security()) as dashboard:
-        dashboard.wait_ready()
-        theirs = os.getpriority(os.PRIO_PROCESS, dashboard._process._process.pid)
-    assert (os.getpriority(os.PRIO_PROCESS, 0), theirs) == (ours, min(ours + 10, 19))
 
 
 def test_the_api_process_never_loads_the_web_stack():
