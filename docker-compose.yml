@@ -34,6 +34,7 @@ x-worker: &worker
 services:
   postgres:
     image: postgres:17
+    command: [postgres, -c, jit=off] # Compiling the views' queries takes longer than it saves.
     restart: unless-stopped
     environment:
       POSTGRES_USER: gemmtune

@@ -11,11 +11,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from gemmtune import Client, ServiceUnavailable
 from gemmtune._wire import decode_problem, decode_spec
 from gemmtune.v1 import tuner_pb2 as pb
-from gemmtune_kernels.context import Context
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.cli import output
 from gemmtune_server.cli.connection import Session
+from gemmtune_server.roofline import share_of_roofline
 
 TIMING_HEADINGS = ("spec", "µs", "cuBLAS µs", "speed-up", "roofline")
 
@@ -140,12 +140,12 @@ def timing_cells(
     problem: Problem, device: str, time_us: float | None, baseline_us: float | None
 ) -> tuple[str, ...]:
     """The cells under `TIMING_HEADINGS`, after the spec."""
-    roofline_us = Context(parse_device(device), problem).roofline_us()
+    share = time_us and share_of_roofline(problem, parse_device(device), time_us)
     return (
         output.microseconds(time_us),
         output.microseconds(baseline_us),
         output.speed_up(time_us, baseline_us),
-        f"{roofline_us / time_us:.0%}" if time_us else output.MISSING,
+        f"{share:.0%}" if share else output.MISSING,
     )
 
 

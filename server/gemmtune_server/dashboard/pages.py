@@ -9,8 +9,7 @@ from starlette.responses import Response, StreamingResponse
 
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.dtypes import DType
-from gemmtune_kernels.families import FAMILIES
-from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
+from gemmtune_kernels.families import FAMILY_NAMES
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.api.errors import InvalidRequest
 from gemmtune_server.dashboard import listing, parameters, survey
@@ -29,7 +28,6 @@ ROWS_PER_PAGE = 50
 _JOBS_PER_PAGE = 20
 _LAYERS_PER_PAGE = 12
 _DEVICES_SHOWN = 16
-_FAMILY_NAMES = (*(kernel.family for kernel in FAMILIES), DEFAULT_SPEC.family)
 
 
 class Pages:
@@ -60,7 +58,7 @@ class Pages:
             more=len(rows) > ROWS_PER_PAGE,
             devices=devices,
             dtypes=list(DType),
-            families=_FAMILY_NAMES,
+            families=FAMILY_NAMES,
         )
 
     def results_csv(self, request: Request) -> Response:

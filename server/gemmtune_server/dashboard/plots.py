@@ -13,7 +13,7 @@ from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Candidate
 from gemmtune_server.dashboard.listing import Row
-from gemmtune_server.dashboard.roofline import bytes_moved, flops, share_of_roofline
+from gemmtune_server.roofline import bytes_moved, flops, share_of_roofline
 
 _MAX_TICKS = 7
 

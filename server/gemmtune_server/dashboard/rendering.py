@@ -15,7 +15,7 @@ from gemmtune_kernels.device import CATALOGUE
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.dashboard import plots
-from gemmtune_server.dashboard.roofline import share_of_roofline
+from gemmtune_server.roofline import share_of_roofline
 
 _MISSING = "\N{EN DASH}"
 _CARDS = {device.name: card.upper() for card, device in CATALOGUE.items()}

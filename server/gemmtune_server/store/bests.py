@@ -1,11 +1,12 @@
 """Which result serves each problem: one for each device class and environment."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
 
+from gemmtune._batches import batches
 from gemmtune._wire import decode_spec
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.device import DeviceClass
@@ -38,7 +39,7 @@ def fresh_results(
         query = query.where(is_fresh(environment))
     rows = (
         row
-        for keys in _batches(list(wanted))
+        for keys in batches(wanted, _KEYS_PER_QUERY)
         for row in connection.execute(query.where(bests.c.problem_key.in_(keys)))
     )
     oldest_first = sorted(rows, key=lambda row: row.result_id)
@@ -86,7 +87,3 @@ def _select(device: DeviceClass, *columns: sa.ColumnElement[Any]) -> sa.Select[*
         .select_from(bests.join(results))
         .where(bests.c.device_class == device.name, revisions.in_force(bests))
     )
-
-
-def _batches(keys: list[str]) -> Iterator[list[str]]:
-    return (keys[start : start + _KEYS_PER_QUERY] for start in range(0, len(keys), _KEYS_PER_QUERY))

@@ -14,8 +14,8 @@ from gemmtune_server.dashboard import spreadsheet
 from gemmtune_server.dashboard.listing import Listing, Show, Sort
 from gemmtune_server.dashboard.plots import layer_plot, roofline_plot, speedup_plot
 from gemmtune_server.dashboard.recent import Recent
-from gemmtune_server.dashboard.roofline import bytes_moved
 from gemmtune_server.dashboard.survey import take_survey
+from gemmtune_server.roofline import bytes_moved
 from gemmtune_server.store.bests import stale_problems
 from gemmtune_server.store.database import Database
 from gemmtune_server.store.schema import results
