@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from gemmtune_kernels.dtypes import Element, parse_element
 from gemmtune_kernels.errors import InvalidProblem
@@ -59,15 +58,11 @@ class Scaling(StrEnum):
 
 
 def parse_choice(name: str, value: object, choices: type[_Choice]) -> _Choice:
-    if choice := _by_value(choices).get(str(value).lower()):
-        return cast(_Choice, choice)
-    raise InvalidProblem(f"unknown {name} {str(value)[:40]!r}: use one of {', '.join(choices)}")
-
-
-@cache
-def _by_value(choices: type[StrEnum]) -> dict[str, StrEnum]:
-    """Calling an enum is several times slower, and every lookup parses six."""
-    return {choice.value: choice for choice in choices}
+    try:
+        return choices(str(value).lower())
+    except ValueError:
+        known = ", ".join(choices)
+        raise InvalidProblem(f"unknown {name} {str(value)[:40]!r}: use one of {known}") from None
 
 
 def alignment_class(*byte_counts: int) -> int:
