@@ -1,7 +1,5 @@
 """The whole loop, against a worker that replays a recording."""
 
-import time
-
 import pytest
 
 import gemmtune
@@ -10,6 +8,7 @@ from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.api.server import Settings, running
 from gemmtune_server.jobs.gpus import replay_gpu
+from tests.server.samples import eventually
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +27,7 @@ def client(address):
 def test_simultaneous_misses_in_a_bucket_make_one_task(address, client):
     for m in (0, 9, 13):  # The bucket of 16, or nothing.
         client.lookup(Problem(m, 4096, 4096))
-    deadline = time.monotonic() + 90
-    while not client.lookup(Problem(16, 4096, 4096)).source.is_hit:
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
+    eventually(lambda: client.lookup(Problem(16, 4096, 4096)).source.is_hit, timeout_s=90)
 
     client.close()
     with gemmtune.Client(address, timeout_s=60) as asker:

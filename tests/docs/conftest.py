@@ -1,4 +1,3 @@
-import os
 from contextlib import ExitStack
 from functools import cache
 
@@ -8,15 +7,7 @@ from gemmtune_server.api.server import Settings, running
 from gemmtune_server.jobs.gpus import local_gpus, replay_gpu
 from tests.client.conftest import device, stand_in  # noqa: F401
 from tests.kernels.measure.conftest import stream  # noqa: F401
-
-
-@pytest.fixture(autouse=True)
-def own_folders(tmp_path, monkeypatch):
-    """An example meets none of the user's databases and variables."""
-    for name in [name for name in os.environ if name.startswith("GEMMTUNE_")]:
-        if not name.endswith("_DIR"):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+from tests.server.cli.conftest import own_folders  # noqa: F401
 
 
 @pytest.fixture(scope="module")

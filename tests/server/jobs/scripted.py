@@ -14,15 +14,14 @@ from pathlib import Path
 
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.errors import CudaError, GpuBusy, GpuFault, ProblemTooLarge
-from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families import FAMILY_NAMES
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.tuning import Conditions, Environment, Timing
 from gemmtune_server.jobs.gpus import GpuSlot
 
 
 def environment(release):
-    families = sorted([DEFAULT_SPEC.family, *(kernel.family for kernel in FAMILIES)])
-    return Environment(release, tuple((family, release) for family in families))
+    return Environment(release, tuple((family, release) for family in sorted(FAMILY_NAMES)))
 
 
 @dataclass(frozen=True)
