@@ -25,6 +25,7 @@ MAX_PROBLEMS_PER_CALL = 10_000
 """For batch lookups and usage reports."""
 
 _ENTRIES_PER_PART = 250
+_UNCONSTRAINED = Constraints()
 _ENUM_PREFIXES = {"JobState": "JOB_STATE", "TaskState": "TASK_STATE", "WorkerState": "WORKER_STATE"}
 _Enum = TypeVar("_Enum", bound=StrEnum)
 
@@ -122,6 +123,8 @@ def encode_constraints(constraints: Constraints) -> pb.Constraints:
 
 
 def decode_constraints(message: pb.Constraints) -> Constraints:
+    if not message.ByteSize():
+        return _UNCONSTRAINED
     limits = Limits(families=tuple(message.families))
     if (workspace_bytes := optional(message, "max_workspace_bytes")) is not None:
         if workspace_bytes < 0:
@@ -131,18 +134,20 @@ def decode_constraints(message: pb.Constraints) -> Constraints:
 
 
 def encode_answer(answer: Answer) -> pb.Answer:
-    return pb.Answer(
+    message = pb.Answer(
         spec=encode_spec(answer.spec),
         source=encode_enum(answer.source),
         stale=answer.stale,
         time_us=answer.time_us,
         baseline_us=answer.baseline_us,
-        runners_up=[encode_timed_spec(*runner_up) for runner_up in answer.runners_up],
         device=answer.device,
         measured_on=answer.measured_on,
         measured_m=answer.measured_m,
         environment=answer.environment,
     )
+    for spec, time_us in answer.runners_up:  # In place, which saves copying each spec twice.
+        message.runners_up.add(spec=encode_spec(spec), time_us=time_us)
+    return message
 
 
 def decode_answer(message: pb.Answer) -> Answer:

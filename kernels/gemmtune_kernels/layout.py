@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TypeVar
+from functools import cache
+from typing import TypeVar, cast
 
 from gemmtune_kernels.dtypes import Element, parse_element
 from gemmtune_kernels.errors import InvalidProblem
@@ -58,11 +59,15 @@ class Scaling(StrEnum):
 
 
 def parse_choice(name: str, value: object, choices: type[_Choice]) -> _Choice:
-    try:
-        return choices(str(value).lower())
-    except ValueError:
-        known = ", ".join(choices)
-        raise InvalidProblem(f"unknown {name} {str(value)[:40]!r}: use one of {known}") from None
+    if choice := _by_value(choices).get(str(value).lower()):
+        return cast(_Choice, choice)
+    raise InvalidProblem(f"unknown {name} {str(value)[:40]!r}: use one of {', '.join(choices)}")
+
+
+@cache
+def _by_value(choices: type[StrEnum]) -> dict[str, StrEnum]:
+    """Calling an enum is several times slower, and every lookup parses six."""
+    return {choice.value: choice for choice in choices}
 
 
 def alignment_class(*byte_counts: int) -> int:

@@ -1,9 +1,9 @@
 """A GEMM problem and its canonical key."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from gemmtune_kernels.dtypes import HALF_ELEMENTS, DType, Element, parse_dtype, parse_element
@@ -119,9 +119,10 @@ class Problem:
             reads_c=bool(reads_c),
             batch_invariant=bool(batch_invariant),
         )
-        settle(a_dtype=self._usual["a_dtype"] if a_dtype is None else parse_element(a_dtype))
-        usual = self._usual
+        given_a_dtype = None if a_dtype is None else parse_element(a_dtype)
+        usual = _usual_fields(self.dtype, given_a_dtype, self.groups > 0)
         settle(
+            a_dtype=given_a_dtype or usual["a_dtype"],
             out_dtype=usual["out_dtype"] if out_dtype is None else parse_element(out_dtype),
             group_size=usual["group_size"]
             if group_size is None
@@ -172,12 +173,9 @@ class Problem:
 
         Defaults are left out, so a field added later leaves stored keys as they are.
         """
-        usual = self._usual
-        return " ".join(
-            f"{name}={int(value) if isinstance(value, bool) else value}"
-            for name in _KEY_FIELDS
-            if (value := getattr(self, name)) != usual.get(name)
-        )
+        values, usual = vars(self), _usual_fields(self.dtype, self.a_dtype, self.groups > 0)
+        unusual = [(name, values[name]) for name in _KEY_FIELDS if values[name] != usual.get(name)]
+        return " ".join([f"{name}={1 if value is True else value}" for name, value in unusual])
 
     @classmethod
     def from_key(cls, key: str, m: int) -> "Problem":
@@ -202,21 +200,6 @@ class Problem:
 
     def __repr__(self) -> str:
         return f"<Problem {self}>"
-
-    @property
-    def _usual(self) -> dict[str, Any]:
-        """The value that each field has when the key leaves it out."""
-        a_dtype = Element.BF16 if self.dtype is DType.W4A16 else self.dtype.weight
-        given_a_dtype = getattr(self, "a_dtype", a_dtype)
-        striding = Striding.BLOCKED if self.groups else Striding.FLAT
-        return _FIXED_DEFAULTS | {
-            "a_dtype": a_dtype,
-            "out_dtype": Element.BF16 if given_a_dtype is Element.E4M3 else given_a_dtype,
-            "group_size": 128 if self.dtype is DType.W4A16 else None,
-            "scaling": Scaling.BLOCK if self.dtype is DType.FP8 else None,
-            "a_striding": striding,
-            "b_striding": striding,
-        }
 
     def _objections(self) -> Iterator[str]:
         weights = self.n * self.k * max(self.groups, 1)
@@ -275,7 +258,25 @@ _FIXED_DEFAULTS: dict[str, Any] = {
 }
 
 
+@cache
+def _usual_fields(dtype: DType, a_dtype: Element | None, grouped: bool) -> Mapping[str, Any]:
+    """The value that each field has when the key leaves it out."""
+    usual_a_dtype = Element.BF16 if dtype is DType.W4A16 else dtype.weight
+    a_dtype = a_dtype or usual_a_dtype
+    striding = Striding.BLOCKED if grouped else Striding.FLAT
+    return _FIXED_DEFAULTS | {
+        "a_dtype": usual_a_dtype,
+        "out_dtype": Element.BF16 if a_dtype is Element.E4M3 else a_dtype,
+        "group_size": 128 if dtype is DType.W4A16 else None,
+        "scaling": Scaling.BLOCK if dtype is DType.FP8 else None,
+        "a_striding": striding,
+        "b_striding": striding,
+    }
+
+
 def _whole(name: str, value: Any, lowest: int, highest: int) -> int:
+    if type(value) is int and lowest <= value <= highest:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise InvalidProblem(f"{name} must be a whole number, not {str(value)[:40]!r}")
     number = operator.index(value)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
 from gemmtune_kernels.cost import Work
@@ -71,20 +72,8 @@ class HopperSmall(HopperKernel):
 
     def settings(self, problem: Problem, device: DeviceClass) -> Iterator[Setting]:
         """For each split, the deepest pipelines with which one, two, … blocks share an SM."""
-        steps, stage_bytes = self.steps(problem), self.stage_bytes(problem)
-        most_blocks = self._most_resident_blocks(problem)
-        for split_k in _SPLITS:
-            if split_k * self.teams > steps:
-                return
-            fixed_bytes = BARRIER_AREA_BYTES + DRIVER_BYTES_PER_BLOCK + self._reserved(split_k)
-            enough = round_up(max(ceil_div(steps, split_k), 2 * self.teams), self.teams)
-            depths = set()
-            for blocks in range(1, most_blocks + 1):
-                room = device.shared_bytes_per_sm // blocks - fixed_bytes
-                depths.add(min(room // stage_bytes, enough, MAX_STAGES) // self.teams * self.teams)
-            for stages in sorted(depths):
-                if stages >= min(enough, max(3, 2 * self.teams)):
-                    yield Setting(split_k, stages)
+        sizes = self.steps(problem), self.stage_bytes(problem), self._most_resident_blocks(problem)
+        return iter(_settings(self, *sizes, device.shared_bytes_per_sm))
 
     def reduction_order(self, setting: Setting) -> str | None:
         in_one_pass = self.teams == 1 and not self.scales_sums
@@ -152,3 +141,23 @@ class HopperSmall(HopperKernel):
         for_adding_parts = 56 if self.teams == 1 else 72
         registers = max(self.mainloop_registers(problem) + spare, for_adding_parts)
         return min(blocks_that_fit(self._threads(problem), registers), _MOST_RESIDENT_BLOCKS)
+
+
+@lru_cache(maxsize=4096)
+def _settings(
+    kernel: HopperSmall, steps: int, stage_bytes: int, most_blocks: int, shared_bytes_per_sm: int
+) -> tuple[Setting, ...]:
+    """Remembered, since every lookup checks its answer against them."""
+    teams, settings = kernel.teams, []
+    for split_k in _SPLITS:
+        if split_k * teams > steps:
+            break
+        fixed_bytes = BARRIER_AREA_BYTES + DRIVER_BYTES_PER_BLOCK + kernel._reserved(split_k)
+        enough = round_up(max(ceil_div(steps, split_k), 2 * teams), teams)
+        depths = set()
+        for blocks in range(1, most_blocks + 1):
+            room = shared_bytes_per_sm // blocks - fixed_bytes
+            depths.add(min(room // stage_bytes, enough, MAX_STAGES) // teams * teams)
+        least = min(enough, max(3, 2 * teams))
+        settings += [Setting(split_k, stages) for stages in sorted(depths) if stages >= least]
+    return tuple(settings)
