@@ -144,7 +144,7 @@ class Case:
 def bare_functions():
     defines = (("PARAMETER_BYTES", 2 * TENSOR_MAP_BYTES + GEMM_ARGS.size),)
     return [
-        int(functions.load(KernelSource(str(FOLDER / "idle.cu"), symbol, defines), 0))
+        int(functions.load(KernelSource(str(FOLDER / "idle.cu"), symbol, defines), 0).handle)
         for symbol in ("without_parameters", "with_parameters")
     ]
 

@@ -8,7 +8,7 @@ import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -43,7 +43,8 @@ def contenders(own: gemmtune.Client, library: gemmtune.Client) -> dict[str, tupl
     zeros = partial(torch.zeros, dtype=torch.uint8, device="cuda")  # The host never reads them.
     int4 = gemmtune.Int4Weight(zeros(packed_bytes(N, K, 128)), N, K, 128, Element.BF16)
     fp8 = gemmtune.Fp8Weight(zeros(N, K), zeros(N // 128, K // 128).float(), Scaling.BLOCK)
-    plain, biased = "F.linear", "F.linear, bias"
+    plain, biased, moving = "F.linear", "F.linear, bias", "F.linear, new address"
+    moving_x = at_new_addresses(x)
     return {
         plain: (partial(functional.linear, x, w), plain),
         "own kernel": (partial(own.linear, x, w), plain),
@@ -54,7 +55,16 @@ def contenders(own: gemmtune.Client, library: gemmtune.Client) -> dict[str, tupl
         "FP8, two launches": (partial(own.linear, x, fp8), plain),
         biased: (partial(functional.linear, x, w, bias), biased),
         "own kernel, bias": (partial(own.linear, x, w, bias), biased),
+        moving: (lambda: functional.linear(next(moving_x), w), moving),
+        "own kernel, new address": (lambda: own.linear(next(moving_x), w), moving),
     }
+
+
+def at_new_addresses(x: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Enough for two contenders, of which no call could have been remembered."""
+    count, step = 2 * ROUNDS * BURST, 128
+    memory = x.new_zeros(count * step + x.numel())
+    return iter([memory[i * step :][: x.numel()].view_as(x) for i in range(count)])
 
 
 def host_times_us(calls: dict[str, Call]) -> dict[str, float]:

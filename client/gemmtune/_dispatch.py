@@ -1,23 +1,32 @@
-"""The hot path. A call whose signature is known costs one dictionary lookup and one launch."""
+"""The hot path: one lookup by a call's signature, one by its addresses, and the driver's call.
 
+A model's steps meet the same addresses again and again, since frameworks' allocators reuse them.
+"""
+
+from functools import lru_cache
+from threading import get_ident
 from typing import Any
 
 from gemmtune._arguments import ABSENT, READERS, Array
+from gemmtune._binding import bind_call
 from gemmtune._local import Local
 from gemmtune._router import Router
 from gemmtune._signature import Signature
 from gemmtune._site import Extras, Options, Site, make_site
-from gemmtune_kernels.arguments import MatrixParam, Operands, quick_matrix_param
+from gemmtune_kernels.arguments import NO_SCALES
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.runtime.arrays import framework_of, view_of
 from gemmtune_kernels.weights import Fp8Activations
 
 _MAX_SITES = 1 << 14
+_REMEMBERED_CALLS = 1 << 13
+"""A step of a 70B model has 560."""
 
 
 class Dispatcher:
     def __init__(self, local: Local) -> None:
         self._sites: dict[tuple[object, ...], Site] = {}
+        self._bind = lru_cache(_REMEMBERED_CALLS)(bind_call)
         self.router = Router(local, on_eviction=self._sites.clear)
 
     def multiply(
@@ -48,32 +57,22 @@ class Dispatcher:
         route = site.route
         if route is None:
             return out
+        if beta and c is None:
+            raise InvalidProblem(f"beta is {beta}, but there is no c to add")
 
-        stream = site.current_stream()
-        token_scales = None
-        if site.quantiser:
-            scratch = site.allocate_scratch()  # Held until the GEMM is queued.
-            x_at, a_at = a_at, site.address_of(scratch)
-            token_scales = site.quantiser.launch_into(x_at, a_at, stream, pdl)
-        a_stride, b_stride, c_stride, d_stride = site.strides
-        operands = Operands(
-            m=site.m,
-            a=quick_matrix_param((a_at, a_stride, offsets_at, indices_at)),
-            b=quick_matrix_param((b_at, b_stride, 0, 0)),
-            d=quick_matrix_param((d_at, d_stride, offsets_at, 0)),
-        )
-        operands.bias, operands.channel_scale, operands.alpha = bias_at, scale_at, alpha
-        if beta:
-            if c is None:
-                raise InvalidProblem(f"beta is {beta}, but there is no c to add")
-            operands.c, operands.beta = MatrixParam(c_at, c_stride), beta
+        scratch_at, u, v = 0, NO_SCALES, NO_SCALES
         if site.fp8_weights:
-            operands.v = w.scale_param()
-            if token_scales:
-                operands.u = token_scales
+            v = w.scale_param()
+            if site.allocate_scratch:
+                scratch = site.allocate_scratch()  # Held until the GEMM is queued.
+                scratch_at = site.address_of(scratch)
             elif type(x) is Fp8Activations:
-                operands.u = x.scale_param()
-        route.launch(operands, stream, pdl)
+                u = x.scale_param()
+        at = (a_at, b_at, c_at, d_at, bias_at, scale_at, offsets_at, indices_at, scratch_at)
+        stream = site.current_stream()
+        kernel, queueing = route.kernel_to_launch(stream), (stream, get_ident(), pdl)
+        for launch in self._bind(site, kernel, at, u, v, float(alpha), float(beta), queueing):
+            launch()
         return out
 
     def _add(self, key: tuple[object, ...], site: Site) -> Site:

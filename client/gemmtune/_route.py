@@ -10,7 +10,6 @@ from gemmtune._answer import Answer, Source
 from gemmtune._errors import KernelNotReady
 from gemmtune._table import Table
 from gemmtune._usage import Tally, Usage
-from gemmtune_kernels.arguments import Operands
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.errors import CompileError, InfeasibleSpec, UnknownDevice
 from gemmtune_kernels.families import cublaslt
@@ -75,17 +74,18 @@ class Route:
             self.choose(Patience.LOAD)
         return self._choice.answer
 
-    def launch(self, operands: Operands, stream: int, pdl: bool) -> None:
+    def kernel_to_launch(self, stream: int) -> PreparedKernel:
+        """Asking counts as a call, or as a capture."""
         capturing = driver.is_capturing(stream)
         if self._news_heeded != self._news:
             self.choose(Patience.NONE if capturing else Patience.LOAD)
         kernel, tally, answer = self._choice
-        kernel.launch(operands, stream, None, pdl)
         if capturing:
             tally.captures += 1
             self.captured = answer.spec
         else:
             tally.calls += 1
+        return kernel
 
     def reconsider(self) -> None:
         """Choose again before the next launch."""

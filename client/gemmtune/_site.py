@@ -29,7 +29,7 @@ Options = tuple[str | None, object, bool, bool]
 """epilogue, out_dtype, batch_invariant and allow_tf32."""
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class Site:
     route: Route | None
     """None if D is empty, or if there are copies to make first."""
@@ -41,8 +41,8 @@ class Site:
     fp8_weights: bool
     quantiser: Quantiser | None
     """Where x is to be turned into FP8."""
-    allocate_scratch: Callable[[], Array]
-    """For the quantiser."""
+    allocate_scratch: Callable[[], Array] | None
+    """For the quantiser, if there is one."""
     allocate_out: Callable[[], Array]
     address_of: Callable[[Array], int]
     current_stream: Callable[[], int]
@@ -61,7 +61,7 @@ def make_site(x: Any, w: Any, extras: Extras, options: Options, router: Router) 
         raise InvalidProblem("one FP8 scale for all tokens depends on the batch: use finer scales")
 
     framework = framework_of(x.data if isinstance(x, Fp8Activations) else x)
-    quantiser = None
+    quantiser = allocate_scratch = None
     if scaling and not problem.empty and _can_quantise(layouts, context, router):
         tokens = replace(layouts.a, rows=math.prod(call.x.shape[:-1]))  # Not only those gathered.
         if not Quantiser.can_read(tokens):
@@ -70,11 +70,12 @@ def make_site(x: Any, w: Any, extras: Extras, options: Options, router: Router) 
         sources = activations.kernel_sources(tokens.element, scaling)
         router.load(sources, ordinal, framework.stream(ordinal))
         quantiser = Quantiser(tokens, scaling, ordinal)
+        scratch_shape = (quantiser.scratch_bytes,)
+        allocate_scratch = _arguments.allocator(framework, scratch_shape, "uint8", ordinal)
         layouts = _with_fp8_activations(layouts)
         problem = layouts.problem(context)
 
     _, a, b, c, d, out_shape, copies = layouts
-    scratch_shape = (quantiser.scratch_bytes if quantiser else 0,)
     return Site(
         route=None if problem.empty or copies else router.route(problem, ordinal),
         copies={} if problem.empty else copies,
@@ -82,7 +83,7 @@ def make_site(x: Any, w: Any, extras: Extras, options: Options, router: Router) 
         strides=(a.stride, b.stride, (c or d).stride, d.stride),
         fp8_weights=scaling is not None,
         quantiser=quantiser,
-        allocate_scratch=_arguments.allocator(framework, scratch_shape, "uint8", ordinal),
+        allocate_scratch=allocate_scratch,
         allocate_out=_arguments.allocator(framework, out_shape, d.element, ordinal),
         address_of=methodcaller("data_ptr") if framework is TORCH else attrgetter("data.ptr"),
         current_stream=partial(framework.stream, ordinal),

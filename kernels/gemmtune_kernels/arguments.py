@@ -50,7 +50,7 @@ def to_param(layout: MatrixLayout) -> MatrixParam:
 
 
 _NO_MATRIX = MatrixParam()
-_NO_SCALES = ScaleParam()
+NO_SCALES = ScaleParam()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -67,8 +67,8 @@ class Operands:
     b: MatrixParam
     d: MatrixParam
     c: MatrixParam = _NO_MATRIX
-    u: ScaleParam = _NO_SCALES
-    v: ScaleParam = _NO_SCALES
+    u: ScaleParam = NO_SCALES
+    v: ScaleParam = NO_SCALES
     bias: int = 0
     channel_scale: int = 0
     alpha: float = 1.0

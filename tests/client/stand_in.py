@@ -7,6 +7,7 @@ The small kernels that run beside a GEMM are the real ones, on the emulator.
 
 import ctypes
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -52,6 +53,7 @@ class StandInGpu:
         self.capturing = False
         self.computes = True
         self.launches = []
+        self.bindings = 0
         self.refused = set()
         """Specs that `prepare` cannot use."""
         self.waited_for = []
@@ -109,15 +111,21 @@ class StandInGpu:
         return _Kernel(self, spec, problem)
 
 
-class _Kernel(NamedTuple):
+@dataclass(eq=False)
+class _Kernel:
     gpu: StandInGpu
     spec: LaunchSpec
     problem: Problem
 
-    def launch(self, operands, stream, workspace, pdl):
-        self.gpu.launches.append(Launch(self.spec, self.problem, operands, stream, pdl))
-        if self.gpu.computes:
-            _multiply(self.problem, operands)
+    def bind(self, operands, stream, workspace, pdl):
+        self.gpu.bindings += 1
+
+        def launch():
+            self.gpu.launches.append(Launch(self.spec, self.problem, operands, stream, pdl))
+            if self.gpu.computes:
+                _multiply(self.problem, operands)
+
+        return launch
 
 
 def _view(tensor):

@@ -1,4 +1,6 @@
-from itertools import pairwise
+import itertools
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -143,7 +145,7 @@ def test_a_chain_of_dependent_launches(own):
     chain = [x]
     for _ in range(6):
         chain.append(own.linear(chain[-1], w, pdl=True))
-    for before, after in pairwise(chain):
+    for before, after in itertools.pairwise(chain):
         assert_close(after, product(before, w))
 
 
@@ -196,3 +198,30 @@ def test_a_bad_call_is_named_and_launches_nothing(stand_in, change, message):
     with pytest.raises(InvalidProblem, match=message):
         gemmtune.Client(None).linear(**{"x": random(4, 64), "w": weights(32, 64)} | change())
     assert not stand_in.launches
+
+
+def test_a_repeated_call_follows_whatever_has_changed(client):
+    xs, biases, outs = (random(2, *shape) for shape in ((16, 128), (64,), (16, 64)))
+    ws, alpha = [weights(64, 128) for _ in range(2)], torch.tensor(1.0, device="cpu")
+    for _ in range(2):
+        for x, w, bias, out, factor in itertools.product(xs, ws, biases, outs, (1.0, -2.0)):
+            x.normal_()
+            client.linear(x, w, bias, out=out, alpha=alpha.fill_(factor))
+            assert_close(out, factor * product(x, w) + bias)
+
+
+def test_a_call_is_worked_out_once_for_each_stream_and_thread(stand_in):
+    client, x, w, out = frozen_client(OWN), random(16, 128), weights(64, 128), random(16, 64)
+    for stand_in.stream in (7, 8, 7, 8):
+        client.linear(x, w, out=out)
+    assert ([launch.stream for launch in stand_in.launches], stand_in.bindings) == ([7, 8, 7, 8], 2)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(client.linear, x, w, out=out).result()
+    assert stand_in.bindings == 3
+
+
+def test_a_remembered_call_keeps_no_array_alive(client):
+    x, w = random(16, 128), weights(64, 128)
+    arrays = [weakref.ref(array) for array in (x, w, client.linear(x, w))]
+    del x, w
+    assert [array() for array in arrays] == [None] * 3

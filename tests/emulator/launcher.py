@@ -98,10 +98,11 @@ def with_source_lines(failure, library):
     return re.sub(r"\{(.*?)\}", lines, failure)
 
 
-def bind_auxiliary(kernel, ordinal, blocks, threads, shared_bytes):
-    """In the place of `AuxiliaryKernel.bind`."""
+def bind_auxiliary(kernel, ordinal, stream, geometry, parameters, pdl):
+    """In the place of `AuxiliaryKernel.bind`, for a kernel whose one parameter is a struct."""
+    blocks, threads, shared_bytes, _ = geometry
 
-    def launch_bound(parameters, stream, pdl):
+    def launch_bound():
         if blocks:
             launch(kernel.source, blocks, threads, parameters, shared_bytes=shared_bytes)
 

@@ -2,14 +2,11 @@
 
 import re
 import struct
-from collections.abc import Callable
+from functools import cache, partial
 
 from gemmtune_kernels.plan import KernelSource
 from gemmtune_kernels.runtime import functions
-from gemmtune_kernels.runtime.driver import primary_context
-
-BoundLaunch = Callable[[bytes, int, bool], None]
-"""Takes the packed parameters, the stream and pdl."""
+from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry
 
 
 class AuxiliaryKernel:
@@ -18,16 +15,15 @@ class AuxiliaryKernel:
     def __init__(self, source: KernelSource, signature: str) -> None:
         self.source = source
         codes = re.findall(r"\d*\D", signature.replace("P", "Q"))
-        self._sizes = [struct.calcsize(f"<{code}") for code in codes]
-        self._layout = struct.Struct("<" + "".join(codes))
-        self._frames: dict[tuple[int, int, int], functions.CallFrame] = {}
+        self._layouts = [struct.Struct(f"<{code}") for code in codes]
+        self._function = cache(partial(functions.load, source))  # A source is slow to hash.
 
     def is_loaded(self, ordinal: int) -> bool:
         return functions.is_loaded(self.source, ordinal)
 
     def load(self, ordinal: int) -> None:
         """Compile and load now, rather than in the first launch."""
-        functions.load(self.source, ordinal)
+        self._function(ordinal)
 
     def launch(
         self,
@@ -39,28 +35,13 @@ class AuxiliaryKernel:
         shared_bytes: int = 0,
         pdl: bool = False,
     ) -> None:
-        launch = self.bind(ordinal, blocks, threads, shared_bytes)
-        launch(self._layout.pack(*arguments), stream, pdl)
+        self.bind(ordinal, stream, Geometry(blocks, threads, shared_bytes), *arguments, pdl=pdl)()
 
-    def bind(self, ordinal: int, blocks: int, threads: int, shared_bytes: int) -> BoundLaunch:
-        """For a hot path, which launches one shape again and again."""
-        if not blocks:
-            return lambda parameters, stream, pdl: None
-        shape = (ordinal, threads, shared_bytes)
-        frame = self._frames.get(shape) or self._frames.setdefault(shape, self._frame(*shape))
-        context = primary_context(ordinal)
-
-        def launch(parameters: bytes, stream: int, pdl: bool) -> None:
-            if context.is_current():
-                frame.launch(parameters, blocks, stream, pdl)
-            else:
-                with context.entered():
-                    frame.launch(parameters, blocks, stream, pdl)
-
-        return launch
-
-    def _frame(self, ordinal: int, threads: int, shared_bytes: int) -> functions.CallFrame:
-        function = functions.load(self.source, ordinal)
-        return functions.CallFrame(
-            function, ordinal, self._sizes, threads=threads, shared_bytes=shared_bytes
-        )
+    def bind(
+        self, ordinal: int, stream: int, geometry: Geometry, *arguments: float | bytes, pdl: bool
+    ) -> BoundLaunch:
+        """For a hot path, which makes one launch again and again."""
+        parameters = [
+            each.pack(value) for each, value in zip(self._layouts, arguments, strict=True)
+        ]
+        return self._function(ordinal).bind(parameters, geometry, stream, pdl)

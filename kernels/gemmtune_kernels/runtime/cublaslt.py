@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from gemmtune_kernels.arguments import MatrixParam, Operands, ScaleParam
 from gemmtune_kernels.buckets import bucket_m
@@ -24,6 +24,7 @@ from gemmtune_kernels.plan import COUNTER_BYTES, ceil_div, round_up
 from gemmtune_kernels.problem import FP8_BLOCK, Problem
 from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.runtime.driver import call, primary_context
+from gemmtune_kernels.runtime.functions import BoundLaunch, launch_nothing
 from gemmtune_kernels.runtime.lt_matmul import ALGORITHM_ATTRIBUTES, Algorithm, Matmul, bindings
 from gemmtune_kernels.runtime.prepared import PreparedKernel
 from gemmtune_kernels.spec import LaunchSpec
@@ -81,25 +82,29 @@ class _LibraryKernel(PreparedKernel):
         self._problem = problem
         self._attributes = _attributes(spec)
         self._scratch_bytes = max(spec.workspace_bytes - COUNTER_BYTES, 0)
-        self._bound: dict[object, tuple[Matmul, Algorithm]] = {}
         self._lock = threading.Lock()  # A launch writes its pointers into the descriptors.
         self._library_error = bindings().cuBLASLtError
         operands = _packed_operands(problem)
         with _session(ordinal) as handle:
             matmul = Matmul(handle, problem, operands)
-            self._bound[_layout_key(operands)] = matmul, self._algorithm(matmul, self._attributes)
+            algorithm = self._algorithm(matmul, self._attributes)
+        self._matmuls = {_layout_key(operands): (matmul, algorithm)}
 
-    def _enqueue(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> None:
+    def _bind(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> BoundLaunch:
         key = _layout_key(operands)
+        matmul, algorithm = self._matmuls.get(key) or self._describe(key, operands)
         scratch = workspace + COUNTER_BYTES if self._scratch_bytes else 0
-        with self._lock:
-            matmul, algorithm = self._bound.get(key) or self._bind(key, operands)
-            try:
-                matmul.run(algorithm, operands, scratch, self._scratch_bytes, stream)
-            except self._library_error as error:
-                raise _failure(error.status) from error
 
-    def _bind(self, key: object, operands: Operands) -> tuple[Matmul, Algorithm]:
+        def launch() -> None:
+            with self._lock:
+                try:
+                    matmul.run(algorithm, operands, scratch, self._scratch_bytes, stream)
+                except self._library_error as error:
+                    raise _failure(error.status) from error
+
+        return partial(self._context.run, launch)
+
+    def _describe(self, key: object, operands: Operands) -> tuple[Matmul, Algorithm]:
         """Where the spec's algorithm refuses other strides, the library's default takes over."""
         _check_scales(self._problem, operands)
         with _session(self.ordinal) as handle:
@@ -107,10 +112,10 @@ class _LibraryKernel(PreparedKernel):
             algorithm = None
             with suppress(InfeasibleSpec, self._library_error):
                 algorithm = self._algorithm(matmul, self._attributes)
-            bound = matmul, algorithm or self._algorithm(matmul, {})
-        if len(self._bound) >= _REMEMBERED_LAYOUTS:
-            self._bound.clear()
-        return self._bound.setdefault(key, bound)
+            algorithm = algorithm or self._algorithm(matmul, {})
+        if len(self._matmuls) >= _REMEMBERED_LAYOUTS:
+            self._matmuls.clear()
+        return self._matmuls.setdefault(key, (matmul, algorithm))
 
     def _algorithm(self, matmul: Matmul, attributes: dict[str, int]) -> Algorithm:
         found = [matmul.check(attributes)] if attributes else matmul.suggest(self._scratch_bytes, 1)
@@ -141,18 +146,23 @@ class _EmptySum(PreparedKernel):
             )
             self._kernel = _LibraryKernel(LaunchSpec(FAMILY, VERSION), outer_product, ordinal)
 
-    def _enqueue(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> None:
+    def _bind(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> BoundLaunch:
         if not self.workspace_bytes:
-            return
+            return launch_nothing
         zeros = workspace + COUNTER_BYTES
-        call("cuMemsetD8Async", zeros, 0, self._zero_bytes, stream)
         operands = replace(
             operands,
             a=MatrixParam(zeros, operands.m),
             b=MatrixParam(zeros, self._n),
             batch_strides=(0, 0, *operands.batch_strides[2:]),
         )
-        self._kernel.launch(operands, stream)
+        multiply = self._kernel.bind(operands, stream)
+
+        def launch() -> None:
+            self._context.run(call, "cuMemsetD8Async", zeros, 0, self._zero_bytes, stream)
+            multiply()
+
+        return launch
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """The CUDA driver: its errors as ours, and the primary contexts that CuPy and PyTorch share."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from gemmtune_kernels.errors import CudaError, GemmtuneError, GpuBusy, GpuFault, NoGpu
 
@@ -13,6 +13,8 @@ _BUSY = {2, 46}  # Out of memory; held by another process.
 _FAULTS = {214, 220, 700, 702, 710, *range(714, 720)}  # Those that end the context.
 _NO_GPU = {34, 35, 100, 101, 802, 803, 804}
 _LEGACY_STREAMS = (0, 1)
+
+_Result = TypeVar("_Result")
 
 
 @cache
@@ -81,8 +83,12 @@ class PrimaryContext:
         self._address = int(self._handle)
         self._get_current = bindings().cuCtxGetCurrent
 
-    def is_current(self) -> bool:
-        return int(self._get_current()[1] or 0) == self._address
+    def run(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """With this context current, which it nearly always is already."""
+        if int(self._get_current()[1] or 0) == self._address:
+            return work(*arguments)
+        with self.entered():
+            return work(*arguments)
 
     @contextmanager
     def entered(self) -> Iterator[None]:

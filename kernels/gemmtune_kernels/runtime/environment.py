@@ -1,6 +1,6 @@
 """What a timing depends on besides the GPU. A result is stale once its fingerprint differs."""
 
-from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families import FAMILIES, FAMILY_NAMES
 from gemmtune_kernels.families import cublaslt as library_family
 from gemmtune_kernels.runtime import cublaslt, nvrtc
 from gemmtune_kernels.runtime.compiler import FIXED_OPTIONS, debug_options
@@ -21,7 +21,7 @@ def fingerprint(family: str) -> str:
 
 def current_environment() -> Environment:
     """Named like `nvrtc13.0-cublas13.1.2-5d41402a`."""
-    families = sorted({*_OWN_FAMILIES, library_family.FAMILY})
+    families = sorted(FAMILY_NAMES)
     fingerprints = tuple((family, fingerprint(family)) for family in families)
     library = cublaslt.version()
     cublas = f"{library // 10000}.{library // 100 % 100}.{library % 100}"

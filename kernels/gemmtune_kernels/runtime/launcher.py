@@ -2,13 +2,14 @@
 
 from functools import lru_cache
 
-from gemmtune_kernels.arguments import GEMM_ARGS, Operands, pack_gemm_args
+from gemmtune_kernels.arguments import Operands, pack_gemm_args
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.families.cublaslt import FAMILY as CUBLASLT
 from gemmtune_kernels.plan import LaunchPlan
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime import cublaslt, functions
 from gemmtune_kernels.runtime.devices import gpu_info
+from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry, launch_nothing
 from gemmtune_kernels.runtime.prepared import PreparedKernel
 from gemmtune_kernels.runtime.tensor_maps import TENSOR_MAP_BYTES, encoder
 from gemmtune_kernels.spec import LaunchSpec
@@ -37,28 +38,23 @@ class PlannedKernel(PreparedKernel):
     def __init__(self, plan: LaunchPlan, spec: LaunchSpec, ordinal: int = 0) -> None:
         super().__init__(spec, ordinal)
         self.plan = plan
-        self._blocks = lru_cache(plan.grid.blocks)
-        self._maps = [(form, encoder(form)) if form else None for form in plan.tensor_maps]
-        self._frame = functions.CallFrame(
-            functions.load(plan.source, ordinal),
-            ordinal,
-            [TENSOR_MAP_BYTES] * len(plan.tensor_maps) + [GEMM_ARGS.size],
-            threads=plan.threads,
-            shared_bytes=plan.shared_bytes,
-            cluster=plan.cluster,
+        self._geometry = lru_cache(
+            lambda m: Geometry(plan.grid.blocks(m), plan.threads, plan.shared_bytes, plan.cluster)
         )
+        self._maps = [(form, encoder(form)) if form else None for form in plan.tensor_maps]
+        self._function = functions.load(plan.source, ordinal)
 
-    def _enqueue(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> None:
-        blocks = self._blocks(operands.m)
-        if not blocks:
-            return
-        parameters = b""
+    def _bind(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> BoundLaunch:
+        geometry = self._geometry(operands.m)
+        if not geometry.blocks:
+            return launch_nothing
+        parameters = []
         for tensor_map in self._maps:
             if tensor_map:
                 form, encode = tensor_map
                 matrix = getattr(operands, form.operand)
-                parameters += encode(matrix.address, matrix.stride, form.rows or operands.m)
+                parameters.append(encode(matrix.address, matrix.stride, form.rows or operands.m))
             else:
-                parameters += _UNUSED_MAP
-        parameters += pack_gemm_args(self.plan, operands, workspace, pdl)
-        self._frame.launch(parameters, blocks, stream, pdl)
+                parameters.append(_UNUSED_MAP)
+        parameters.append(pack_gemm_args(self.plan, operands, workspace, pdl))
+        return self._function.bind(parameters, geometry, stream, pdl)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from gemmtune_kernels.arguments import Operands
 from gemmtune_kernels.runtime.driver import primary_context
+from gemmtune_kernels.runtime.functions import BoundLaunch, launch_nothing
 from gemmtune_kernels.runtime.workspace import stream_workspace
 from gemmtune_kernels.spec import LaunchSpec
 
@@ -27,17 +28,22 @@ class PreparedKernel(ABC):
                 default is the stream's own.
             pdl: Let the kernel start, and read its weights, before the previous one ends.
         """
+        self.bind(operands, stream, workspace, pdl)()
+
+    def bind(
+        self, operands: Operands, stream: int, workspace: int | None = None, pdl: bool = False
+    ) -> BoundLaunch:
+        """Work out a `launch` that will recur. The operands must not be changed afterwards.
+
+        The default workspace is this thread's, so no other may then make the launch.
+        """
         if not operands.m:
-            return
+            return launch_nothing
         if workspace is None:
             size_bytes = self.workspace_bytes
             workspace = size_bytes and stream_workspace(self.ordinal, stream, size_bytes)
-        if self._context.is_current():
-            self._enqueue(operands, stream, workspace, pdl)
-        else:
-            with self._context.entered():
-                self._enqueue(operands, stream, workspace, pdl)
+        return self._context.run(self._bind, operands, stream, workspace, pdl)
 
     @abstractmethod
-    def _enqueue(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> None:
-        """The GPU's context is current, and there is at least one row."""
+    def _bind(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> BoundLaunch:
+        """There is at least one row. The GPU's context is current now, but may not be later."""

@@ -15,6 +15,7 @@ from gemmtune_kernels.problem import FP8_BLOCK
 from gemmtune_kernels.runtime import devices
 from gemmtune_kernels.runtime.arrays import ArrayView, framework_of
 from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
+from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry
 from gemmtune_kernels.weights.fp8 import parse_scaling, require_e4m3
 from gemmtune_kernels.weights.quantised import packed_address
 from gemmtune_kernels.weights.workbench import type_name
@@ -93,8 +94,9 @@ class Quantiser:
         else:
             threads = min(round_up(k // K_MULTIPLE, 32), _MAX_ROW_THREADS)
             grids = [self.maxima_count, m] if scaling is Scaling.TENSOR else [m]
-        self._launches = [
-            kernel.bind(ordinal, blocks, threads, _SHARED_BYTES)
+        self._ordinal = ordinal
+        self._passes = [
+            (kernel, Geometry(blocks, threads, _SHARED_BYTES))
             for kernel, blocks in zip(_kernels(tokens.element, scaling), grids, strict=True)
         ]
 
@@ -106,18 +108,24 @@ class Quantiser:
     def can_read(tokens: MatrixLayout) -> bool:
         return tokens.order is Order.ROW and tokens.alignment_bytes == MAX_ALIGNMENT_BYTES
 
-    def launch(self, x: int, codes: int, scales: int, maxima: int, stream: int, pdl: bool) -> None:
+    def bind(
+        self, x: int, codes: int, scales: int, maxima: int, stream: int, pdl: bool
+    ) -> list[BoundLaunch]:
         """The first four are addresses."""
         maxima = maxima if self.maxima_count else 0  # The kernel looks at the pointer.
         arguments = _ARGUMENTS.pack(x, self._stride, codes, scales, maxima, *self._sizes)
-        for launch in self._launches:
-            launch(arguments, stream, pdl)
+        return [
+            kernel.bind(self._ordinal, stream, geometry, arguments, pdl=pdl)
+            for kernel, geometry in self._passes
+        ]
 
-    def launch_into(self, x: int, scratch: int, stream: int, pdl: bool) -> ScaleParam:
+    def bind_scratch(
+        self, x: int, scratch: int, stream: int, pdl: bool
+    ) -> tuple[list[BoundLaunch], ScaleParam]:
         """Use one buffer of `scratch_bytes`, which then begins with the packed codes."""
         scales = scratch + self._scales_at
-        self.launch(x, scratch, scales, scratch + self._maxima_at, stream, pdl)
-        return quick_scale_param((scales, *self._scale_strides))
+        launches = self.bind(x, scratch, scales, scratch + self._maxima_at, stream, pdl)
+        return launches, ScaleParam(scales, *self._scale_strides)
 
 
 def quantise_activations(x: Any, scaling: str, *, pdl: bool = False) -> Fp8Activations:
@@ -135,9 +143,13 @@ def quantise_activations(x: Any, scaling: str, *, pdl: bool = False) -> Fp8Activ
     quantiser = Quantiser(tokens, scaling, ordinal)
     data = framework.empty((m, k), "uint8", ordinal)
     scales = framework.empty(quantiser.scales_shape, Element.FP32, ordinal)
-    maxima = framework.empty((quantiser.maxima_count,), Element.FP32, ordinal)
-    codes_at, scales_at, maxima_at = (framework.view(a).address for a in (data, scales, maxima))
-    quantiser.launch(tokens.address, codes_at, scales_at, maxima_at, framework.stream(ordinal), pdl)
+    codes_at, scales_at, maxima_at = framework.view(data).address, framework.view(scales).address, 0
+    if quantiser.maxima_count:
+        maxima = framework.empty((quantiser.maxima_count,), Element.FP32, ordinal)
+        maxima_at = framework.view(maxima).address
+    stream = framework.stream(ordinal)
+    for launch in quantiser.bind(tokens.address, codes_at, scales_at, maxima_at, stream, pdl):
+        launch()
     return Fp8Activations(data, scales, scaling)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.device import CATALOGUE
-from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families import FAMILY_NAMES
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.measure.gpu import Rejected
 from gemmtune_kernels.tuning import Conditions, Environment, Timing
@@ -16,10 +16,7 @@ HEURISTIC = replace(DEFAULT_SPEC, params=(("algorithm", 1),))
 class ScriptedGpu:
     device_class = CATALOGUE["h100"]
     name = uuid = "scripted"
-    environment = Environment(
-        "scripted",
-        tuple((name, f"{name} digest") for name in ("cublaslt", *(f.family for f in FAMILIES))),
-    )
+    environment = Environment("scripted", tuple((name, f"{name} digest") for name in FAMILY_NAMES))
 
     def __init__(self, problem):
         self.times_us = dict(Context(self.device_class, problem).candidates())

@@ -8,7 +8,7 @@ import pytest
 
 from gemmtune_kernels.context import Context, Limits
 from gemmtune_kernels.errors import GpuBusy
-from gemmtune_kernels.families import FAMILIES
+from gemmtune_kernels.families import OWN_FAMILY_NAMES
 from gemmtune_kernels.plan import COUNTER_BYTES, KernelSource
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime import devices
@@ -23,7 +23,6 @@ cupy = pytest.importorskip("cupy", reason="needs a CUDA extra")
 from gemmtune_kernels.measure.trial import Trial  # noqa: E402
 
 PROBLEM = Problem(13, 512, 4096)
-FAMILY_NAMES = [kernel.family for kernel in FAMILIES]
 
 
 def most_split_spec(family):
@@ -64,7 +63,7 @@ def test_a_thread_without_a_context_prepares_and_launches():
     assert is_ready(spec, PROBLEM)
 
 
-@pytest.mark.parametrize("family", FAMILY_NAMES)
+@pytest.mark.parametrize("family", OWN_FAMILY_NAMES)
 def test_a_stream_first_met_in_capture_replays_rightly(family):
     kernel, trial = prepare(most_split_spec(family), PROBLEM), Trial(PROBLEM)
     operands, stream = trial.operands(), cupy.cuda.Stream(non_blocking=True)
