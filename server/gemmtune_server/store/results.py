@@ -44,13 +44,16 @@ def record_result(
     revisions.lock(connection)
     result_id: int = connection.execute(results.insert().returning(results.c.id), row).scalar_one()
     rival = _present_best(connection, row) if narrowed else None
-    if rival is None or row["time_us"] < rival.time_us:
+    if rival is None or row["time_us"] < rival["time_us"]:
         revisions.append(connection, bests, [{**_subject(row), "result_id": result_id}])
     return result_id
 
 
 def import_results(connection: sa.Connection, rows: Sequence[dict[str, Any]]) -> int:
-    """Store the rows that are new, and count them. Each becomes a best unless that is newer."""
+    """Store the rows that are new, and count them.
+
+    Each becomes a best unless that is newer or, where the row is narrowed, at least as fast.
+    """
     if not rows:
         return 0
     rows = sorted(rows, key=lambda row: row["created_at"])
@@ -58,13 +61,13 @@ def import_results(connection: sa.Connection, rows: Sequence[dict[str, Any]]) ->
     insert = upsert(connection, results).on_conflict_do_nothing()
     added = connection.execute(insert.returning(results.c.digest, results.c.id), rows)
     ids = {row.digest: row.id for row in added}
-    latest = {tuple(_subject(row).values()): row for row in rows if row["digest"] in ids}
-    changes = [
-        {**_subject(row), "result_id": ids[row["digest"]]}
-        for row in latest.values()
-        if (rival := _present_best(connection, row)) is None
-        or row["created_at"] >= rival.created_at
-    ]
+    winners: dict[tuple[Any, ...], dict[str, Any]] = {}
+    for row in rows:
+        if row["digest"] in ids:
+            subject = tuple(_subject(row).values())
+            if _displaces(row, winners.get(subject) or _present_best(connection, row)):
+                winners[subject] = row
+    changes = [{**_subject(row), "result_id": ids[row["digest"]]} for row in winners.values()]
     revisions.append(connection, bests, changes)
     return len(ids)
 
@@ -146,9 +149,17 @@ def find_results(
     return found
 
 
-def _present_best(connection: sa.Connection, row: dict[str, Any]) -> Any:
+def _displaces(imported: dict[str, Any], rival: dict[str, Any] | None) -> bool:
+    if rival is None:
+        return True
+    outrun = imported["narrowed"] and imported["time_us"] >= rival["time_us"]
+    return not outrun and imported["created_at"] >= rival["created_at"]
+
+
+def _present_best(connection: sa.Connection, row: dict[str, Any]) -> dict[str, Any] | None:
     """The `time_us` and `created_at` of the best that the row would displace, or None."""
-    return connection.execute(_PRESENT_BEST, _subject(row)).first()
+    best = connection.execute(_PRESENT_BEST, _subject(row)).first()
+    return best._asdict() if best else None
 
 
 def _subject(row: dict[str, Any]) -> dict[str, Any]:

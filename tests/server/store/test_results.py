@@ -1,5 +1,7 @@
 from dataclasses import replace
 
+import pytest
+
 from gemmtune._wire_results import decode_result
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_server.store import bests, revisions
@@ -101,3 +103,19 @@ def test_an_import_is_idempotent_and_keeps_a_newer_best(database):
             assert import_results(connection, rows) == expected
     imported, kept = listed(database, best_only=True)
     assert (imported.problem.m, imported.timing.median_us, kept.id) == (1, 10, local)
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize(("narrowed_us", "expected_us"), [(12, 10), (8, 8)])
+def test_an_imported_narrowed_race_displaces_only_a_slower_best(
+    database, together, narrowed_us, expected_us
+):
+    full = result_row(tune_result(time_us=10), H100.name, OLD.name, "", 10**18)
+    narrowed = result_row(
+        tune_result(time_us=narrowed_us), H100.name, OLD.name, "", 10**18 + 10**9, narrowed=True
+    )
+    for rows in [[narrowed, full]] if together else [[full], [narrowed]]:
+        with database.write() as connection:
+            assert import_results(connection, rows) == len(rows)
+    (best,) = listed(database, best_only=True)
+    assert best.timing.median_us == expected_us
