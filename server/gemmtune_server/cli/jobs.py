@@ -9,16 +9,23 @@ from gemmtune._wire import decode_problem
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_server.cli import options, output, progress
 from gemmtune_server.cli.connection import Target
-from gemmtune_server.cli.options import MAX_ID, BadOptions, Json, option
+from gemmtune_server.cli.options import BadOptions, Json, fitting_64_bits, option
 
-JobId = Annotated[int, typer.Argument(metavar="JOB", min=1, max=MAX_ID)]
+JobId = Annotated[
+    int,
+    typer.Argument(
+        metavar="JOB", help="Its number, as `jobs` lists it.", min=1, callback=fitting_64_bits
+    ),
+]
 
 
 def list_jobs(
     context: typer.Context,
     target: Target,
     labels: options.Labels = None,
-    limit: Annotated[int, option("--limit", "How many to list.", min=1, max=MAX_ID)] = 20,
+    limit: Annotated[
+        int, option("--limit", "How many to list.", min=1, callback=fitting_64_bits)
+    ] = 20,
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first; or show, watch, cancel or retry one."""

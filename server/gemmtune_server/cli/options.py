@@ -62,7 +62,12 @@ def parse_labels(labels: Iterable[str] | None) -> dict[str, str]:
     return parsed
 
 
-MAX_ID = 2**63 - 1
+def fitting_64_bits(number: int | None) -> int | None:
+    """A callback, since `max=` would print all nineteen digits in the help."""
+    if number is not None and number >= 2**63:
+        raise typer.BadParameter("it is too large")
+    return number
+
 
 Json = Annotated[bool, option("--json", "Print one JSON document on standard output.")]
 Db = Annotated[

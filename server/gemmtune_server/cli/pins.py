@@ -8,10 +8,10 @@ from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.cli import output
 from gemmtune_server.cli.connection import Target
-from gemmtune_server.cli.options import MAX_ID, BadOptions, Device, Json, option
+from gemmtune_server.cli.options import BadOptions, Device, Json, fitting_64_bits, option
 from gemmtune_server.cli.shapes import OneProblem
 
-Reason = Annotated[str | None, option("--reason", "Kept in the pin's history.", metavar="TEXT")]
+Reason = Annotated[str | None, option("--reason", "Why, for the history of pins.", metavar="TEXT")]
 
 
 def pin(
@@ -20,15 +20,21 @@ def pin(
     device: Device = None,
     result_id: Annotated[
         int | None,
-        option("--result", "The winner of this result of `explain`.", min=1, max=MAX_ID),
+        option(
+            "--result",
+            "Pin the winner of this result, by its number in `explain`.",
+            min=1,
+            callback=fitting_64_bits,
+        ),
     ] = None,
     spec: Annotated[
-        str | None, option("--spec", "A finalist, as `explain` prints it.", metavar="SPEC")
+        str | None,
+        option("--spec", "Pin this finalist, written as `explain` prints it.", metavar="SPEC"),
     ] = None,
     reason: Reason = None,
     as_json: Json = False,
 ) -> None:
-    """Hold a problem to one kernel. That is its present winner, unless another is named."""
+    """Hold a problem to its present winner, or to another verified kernel."""
     if result_id and spec:
         raise BadOptions("give either --result or --spec, not both")
     request = pb.PinKernelRequest(

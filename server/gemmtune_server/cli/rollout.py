@@ -20,7 +20,7 @@ def diff(
     before: Annotated[str, typer.Argument(metavar="BEFORE", help="An environment or revision.")],
     target: Target,
     after: Annotated[
-        str, typer.Argument(metavar="[AFTER]", help="Likewise; by default what is served now.")
+        str, typer.Argument(metavar="AFTER", help="Likewise; by default what is served now.")
     ] = "",
     device: Device = None,
     threshold: Annotated[

@@ -51,6 +51,8 @@ def test_every_option_has_its_variable_and_its_help():
         ("best 1x8x8 --db mysql://localhost/x", "SQLite or PostgreSQL"),
         ("export kept.json --db misspelt.db", "there is no database"),
         ("import absent.json", "absent.json"),
+        (f"pin 1x8x8 --result {2**63}", "'--result'"),
+        (f"jobs show {2**63}", "too large"),
         ("restore yesterday", "a revision is NUMBER"),
         ("jobs --limit 3 show 1", "options go after the job"),
         ("db prune --older-than 1", "there is no database"),
