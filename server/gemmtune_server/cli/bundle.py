@@ -7,7 +7,7 @@ from gemmtune_kernels.device import parse_device
 from gemmtune_server.cli import options, output
 from gemmtune_server.cli.connection import Target
 from gemmtune_server.cli.options import option
-from gemmtune_server.cli.shapes import Workloads
+from gemmtune_server.cli.problems import Workloads
 
 
 def bundle(

@@ -4,7 +4,7 @@ from gemmtune import Client
 from gemmtune_kernels.errors import NoGpu
 from gemmtune_kernels.measure.replay import ReplayGpu, packaged_recordings
 from gemmtune_kernels.problem import Problem
-from gemmtune_server.cli import output, progress
+from gemmtune_server.cli import job_report, output, progress
 from gemmtune_server.cli.connection import Session, Target
 from gemmtune_server.cli.launch_check import launch_and_check
 from gemmtune_server.cli.options import Db, Replay
@@ -56,9 +56,9 @@ def _tune(session: Session) -> None:
     job = session.client.tune(list(_PROBLEMS))
     status = progress.follow(session, job.status())
     if status.progress.failed or status.progress.cancelled:
-        progress.report(status, list(job.tasks()), as_json=False)
-        progress.exit_unless_succeeded(status)
-    output.warn(progress.summary(status))
+        job_report.report(status, list(job.tasks()), as_json=False)
+        job_report.exit_unless_succeeded(status)
+    output.warn(job_report.summary(status))
 
 
 def _show(client: Client, replay: str | None) -> None:
@@ -67,10 +67,10 @@ def _show(client: Client, replay: str | None) -> None:
     rows = []
     for problem, layer in _PROBLEMS.items():
         answer = client.best(problem)
-        times = progress.timing_cells(problem, answer.device, answer.time_us, answer.baseline_us)
+        times = job_report.timing_cells(problem, answer.device, answer.time_us, answer.baseline_us)
         error = "" if replay else f"{launch_and_check(client, problem):.0%}"
         rows.append((layer, problem, answer.spec, *times, error))
-    output.print_table(("layer", "problem", *progress.TIMING_HEADINGS, "error"), rows)
+    output.print_table(("layer", "problem", *job_report.TIMING_HEADINGS, "error"), rows)
     if replay:
         output.say(
             f"This was a replay of timings recorded on a real {ReplayGpu(replay).recording.card}. "

@@ -12,7 +12,7 @@ from gemmtune_kernels.families.kernel import Setting
 from gemmtune_kernels.tuning import Candidate, Fate
 from gemmtune_server.cli import options, output
 from gemmtune_server.cli.connection import Target
-from gemmtune_server.cli.shapes import OneProblem
+from gemmtune_server.cli.problems import OneProblem
 
 _MAX_HISTORY = 20
 _FATE_ORDER = (

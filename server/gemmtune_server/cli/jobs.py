@@ -7,7 +7,7 @@ import typer
 
 from gemmtune._wire import decode_problem
 from gemmtune.v1 import tuner_pb2 as pb
-from gemmtune_server.cli import options, output, progress
+from gemmtune_server.cli import job_report, options, output, progress
 from gemmtune_server.cli.connection import Target
 from gemmtune_server.cli.options import BadOptions, Json, fitting_64_bits, option
 
@@ -52,7 +52,7 @@ def show(job_id: JobId, target: Target, as_json: Json = False) -> None:
     with target.connect() as client:
         job = client.job(job_id)
         status = job.status()
-        progress.report(status, list(job.tasks()), as_json)
+        job_report.report(status, list(job.tasks()), as_json)
         progress.warn_if_waiting(client, status)
 
 
@@ -61,20 +61,20 @@ def watch(job_id: JobId, target: Target, as_json: Json = False) -> None:
     with target.session(workers=False) as session:
         job = session.client.job(job_id)
         status = progress.follow(session, job.status())
-        progress.report(status, list(job.tasks()), as_json)
-    progress.exit_unless_succeeded(status)
+        job_report.report(status, list(job.tasks()), as_json)
+    job_report.exit_unless_succeeded(status)
 
 
 def cancel(job_id: JobId, target: Target, as_json: Json = False) -> None:
     """Stop a job's tasks, but for those that another job also wants."""
     with target.connect() as client:
-        progress.announce(client, client.job(job_id).cancel(), as_json)
+        job_report.announce(client, client.job(job_id).cancel(), as_json)
 
 
 def retry(job_id: JobId, target: Target, as_json: Json = False) -> None:
     """Queue a job's failed and cancelled tasks again."""
     with target.connect() as client:
-        progress.announce(client, client.job(job_id).retry(), as_json)
+        job_report.announce(client, client.job(job_id).retry(), as_json)
 
 
 def list_workers(target: Target, as_json: Json = False) -> None:

@@ -7,7 +7,7 @@ from gemmtune_kernels.context import Limits
 from gemmtune_server.cli import options, output
 from gemmtune_server.cli.connection import Target
 from gemmtune_server.cli.options import comma_separated, option
-from gemmtune_server.cli.shapes import OneProblem
+from gemmtune_server.cli.problems import OneProblem
 
 
 def best(

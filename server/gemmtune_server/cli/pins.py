@@ -9,7 +9,7 @@ from gemmtune_kernels.problem import Problem
 from gemmtune_server.cli import output
 from gemmtune_server.cli.connection import Target
 from gemmtune_server.cli.options import BadOptions, Device, Json, fitting_64_bits, option
-from gemmtune_server.cli.shapes import OneProblem
+from gemmtune_server.cli.problems import OneProblem
 
 Reason = Annotated[str | None, option("--reason", "Why, for the history of pins.", metavar="TEXT")]
 

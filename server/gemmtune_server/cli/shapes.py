@@ -1,87 +1,9 @@
-"""`gemmtune shapes`, and the arguments by which any command is told its problems."""
+"""`gemmtune shapes`."""
 
-from dataclasses import dataclass
-from typing import Annotated
-
-import typer
-
-from gemmtune_kernels.dtypes import parse_dtype
-from gemmtune_kernels.problem import MAX_EXTENT, Problem
-from gemmtune_server.cli.options import BadOptions, Json, comma_separated, option
+from gemmtune_kernels.problem import Problem
+from gemmtune_server.cli.options import Json
 from gemmtune_server.cli.output import plural, print_json, print_table, problem_fields, warn
-from gemmtune_server.workloads import Options, Workload, WorkloadError, parse_shape, read_workloads
-
-_DTYPES = "bf16, fp16, fp32, tf32, fp8 or w4a16"
-_MAX_GPUS = 4096
-
-
-@dataclass(frozen=True)
-class OneProblem:
-    shape: Annotated[
-        list[str],
-        typer.Argument(metavar="MxNxK [FIELD=VALUE]", help="Such as 16x4096x4096 bias=1."),
-    ]
-    dtype: Annotated[str, option("--dtype", f"{_DTYPES}.", metavar="TYPE")] = "bf16"
-
-    def read(self) -> Problem:
-        return parse_shape(" ".join(self.shape), parse_dtype(self.dtype))
-
-
-@dataclass(frozen=True)
-class Workloads:
-    workloads: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="WORKLOAD",
-            help="MxNxK, a model's folder or config.json, a shape list or a TunableOp file.",
-        ),
-    ] = None
-    dtype: Annotated[
-        str | None,
-        option("--dtype", f"Of a model, and of shapes without one: {_DTYPES}.", metavar="TYPE"),
-    ] = None
-    m: Annotated[list[str] | None, option("--m", "A model's token counts.", metavar="1,16,256")] = (
-        None
-    )
-    max_tokens: Annotated[
-        int, option("--max-tokens", "Or each bucket of m up to this.", min=1, max=MAX_EXTENT)
-    ] = Options.max_tokens
-    tp: Annotated[int, option("--tp", "Tensor-parallel GPUs.", min=1, max=_MAX_GPUS)] = 1
-    ep: Annotated[int, option("--ep", "Expert-parallel GPUs.", min=1, max=_MAX_GPUS)] = 1
-    unfused: Annotated[bool, option("--unfused", "Keep q, k, v, gate and up apart.")] = False
-    epilogues: Annotated[
-        bool, option("--epilogues/--no-epilogues", "Fold the MLP's activation into its GEMM.")
-    ] = True
-
-    def read(self) -> Workload:
-        """Reports what it had to skip or assume, and raises if nothing is left."""
-        if not self.workloads:
-            raise BadOptions("no workload: give MxNxK, a file or a model folder")
-        workload = read_workloads(self.workloads, self._options())
-        skipped = list(workload.skipped)
-        if not workload.layers and len(skipped) == 1:
-            raise WorkloadError(skipped[0])
-        for line in skipped:
-            warn(f"skipped {line}")
-        if not workload.layers:
-            raise WorkloadError("nothing in the workload became a problem")
-        for line in workload.notes:
-            warn(f"note: {line}")
-        return workload
-
-    def _options(self) -> Options:
-        counts = comma_separated(self.m)
-        if not all(text.isdecimal() and len(text) < 20 for text in counts):
-            raise BadOptions(f"--m takes whole numbers such as 1,16, not {','.join(counts)[:40]!r}")
-        return Options(
-            dtype=parse_dtype(self.dtype) if self.dtype else None,
-            m=tuple(map(int, counts)),
-            max_tokens=self.max_tokens,
-            tensor_parallel=self.tp,
-            expert_parallel=self.ep,
-            fuse_projections=not self.unfused,
-            fuse_activations=self.epilogues,
-        )
+from gemmtune_server.cli.problems import Workloads
 
 
 def shapes(workloads: Workloads, as_json: Json = False) -> None:

@@ -8,10 +8,10 @@ from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Effort
-from gemmtune_server.cli import options, progress
+from gemmtune_server.cli import job_report, options, progress
 from gemmtune_server.cli.connection import Target
 from gemmtune_server.cli.options import BadOptions, comma_separated, option
-from gemmtune_server.cli.shapes import Workloads
+from gemmtune_server.cli.problems import Workloads
 from gemmtune_server.jobs.request import MAX_PRIORITY
 from gemmtune_server.workloads import Workload
 
@@ -77,11 +77,11 @@ def tune(
             request.devices.extend(_local_classes())  # The database may know others too.
         job = session.client.service.call("SubmitJob", request).job
         if not wait:
-            progress.announce(session.client, job, as_json)
+            job_report.announce(session.client, job, as_json)
             return
         job = progress.follow(session, job)
-        progress.report(job, list(session.client.job(job.id).tasks()), as_json, workload.layers)
-    progress.exit_unless_succeeded(job)
+        job_report.report(job, list(session.client.job(job.id).tasks()), as_json, workload.layers)
+    job_report.exit_unless_succeeded(job)
 
 
 def _local_classes() -> list[str]:
