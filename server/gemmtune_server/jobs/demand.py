@@ -25,7 +25,7 @@ _REST_S = 3600
 
 
 class Demand:
-    """At most `max_queued` of its tasks are unfinished for each device class; 0 switches it off."""
+    """At most `max_queued` of its tasks are unfinished for each device class."""
 
     def __init__(self, jobs: JobService, max_queued: int = 64) -> None:
         self._database = jobs.database
@@ -35,7 +35,7 @@ class Demand:
 
     def want(self, device: DeviceClass, counts: Mapping[Problem, int]) -> None:
         """Count uses, and queue the most wanted. Those that find no room wait for a later call."""
-        if not self._max_queued or not (counts or self._wanted.get(device)):
+        if not (counts or self._wanted.get(device)):
             return
         with self._database.read() as connection:
             if not roster.count_serving(connection, device.name):

@@ -32,11 +32,10 @@ def test_the_backlog_is_bounded_and_the_rest_waits_for_room(jobs):
     assert worker.queued() == [problems[1], problems[3]]
 
 
-def test_nothing_is_queued_when_switched_off_without_a_worker_or_after_a_failure(jobs):
+def test_nothing_is_queued_without_a_worker_or_after_a_failure(jobs):
     misses = dict.fromkeys(layer(8), 1)
     Demand(jobs).want(DEVICE, misses)
     worker = HandWorker(jobs)
-    Demand(jobs, max_queued=0).want(DEVICE, misses)
     assert jobs.recent() == []
 
     Demand(jobs).want(DEVICE, misses)
