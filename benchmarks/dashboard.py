@@ -13,20 +13,21 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from multiprocessing.connection import Connection
 from urllib.parse import urlencode
 from urllib.request import ProxyHandler, build_opener
 
 import sqlalchemy as sa
 
-from benchmarks.service import DEVICE, ENVIRONMENT, fill, latencies_us, problem_at, process
+from benchmarks.serving.database import DEVICE, ENVIRONMENT, empty_database, fill, problem_at
+from benchmarks.serving.latency import latencies_us
+from benchmarks.serving.process import process
 from gemmtune._answer import Source
 from gemmtune_server.jobs.request import JobRequest
 from gemmtune_server.jobs.service import JobService
-from gemmtune_server.store import revisions
 from gemmtune_server.store.database import Database
 from gemmtune_server.store.rollouts import register_environment
 from gemmtune_server.store.usage import Counts, Use, add_usage
@@ -70,7 +71,7 @@ VIEW_QUERIES = (
 )
 
 
-def populate(database, count):
+def populate(database: Database, count: int) -> None:
     fill(database, count)
     hits = [(problem_at(number), Source.MEASURED) for number in range(0, count, 10)]
     misses = [(problem_at(count + number), Source.ESTIMATED) for number in range(MISSES)]
@@ -88,25 +89,26 @@ def populate(database, count):
 
 
 @contextmanager
-def serving(url):
+def serving(url: str) -> Iterator[tuple[str, str]]:
     """Gives the gRPC address and the dashboard's URL."""
     options = "--no-workers --no-tune-misses --listen 127.0.0.1:0 --http 127.0.0.1:0"
     command = [sys.executable, "-m", "gemmtune_server.cli", "serve", *options.split()]
     settings = {"GEMMTUNE_DB": url, "GEMMTUNE_LOG_FORMAT": "json"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, env=os.environ | settings) as server:
         try:
+            assert server.stderr
             started = json.loads(server.stderr.readline())
             yield started["grpc"], started["http"]
         finally:
             server.terminate()
 
 
-def fetch(url):
+def fetch(url: str) -> str:
     with build_opener(ProxyHandler({})).open(url) as response:
         return response.read().decode()
 
 
-def browse(pipe, site):
+def browse(pipe: Connection, site: str) -> None:
     """Asks for page after page, without a pause."""
     pipe.send(None)
     for page in itertools.cycle(PAGES):
@@ -115,7 +117,7 @@ def browse(pipe, site):
         fetch(site + page)
 
 
-def report_times(names, answer):
+def report_times(names: Iterable[str], answer: Callable[[str], object]) -> None:
     print("  median   worst")
     for name in names:
         times_s = []
@@ -126,7 +128,7 @@ def report_times(names, answer):
         print(f"{statistics.median(times_s):6.2f} s {max(times_s):5.2f} s  {name}", flush=True)
 
 
-def report_lookups(address, site, count):
+def report_lookups(address: str, site: str, count: int) -> None:
     quiet, browsed = [], []
     for _ in range(ROUNDS):
         quiet += latencies_us([address], count)
@@ -143,18 +145,12 @@ def report_lookups(address, site, count):
         )
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--results", type=int, default=1_000_000)
     parser.add_argument("--db", help="an empty database; by default a temporary SQLite file")
     options = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Database.open(options.db or Path(folder, "gemmtune.db")) as database,
-    ):
-        with database.read() as connection:
-            if revisions.current(connection).number:
-                parser.error(f"{database} is not empty")
+    with empty_database(options.db) as database:
         populate(database, options.results)
         with database.read() as connection:
             report_times(VIEW_QUERIES, lambda query: connection.execute(sa.text(query)).all())

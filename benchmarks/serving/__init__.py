@@ -1,0 +1,1 @@
+"""What the benchmarks of the service and of the dashboard both stand on."""
