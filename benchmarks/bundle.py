@@ -17,6 +17,7 @@ from pathlib import Path
 import cupy
 
 import gemmtune
+from benchmarks.kernels.suite import LLAMA_8B
 from benchmarks.native import FOLDER, NativeBundle, build_shim
 from gemmtune_kernels.arguments import GEMM_ARGS, MatrixParam, Operands
 from gemmtune_kernels.bundle import Choice, write_bundle
@@ -29,7 +30,6 @@ from gemmtune_kernels.runtime.arrays import CUPY
 from gemmtune_kernels.runtime.devices import driver_version, gpu_info
 from gemmtune_kernels.runtime.tensor_maps import TENSOR_MAP_BYTES
 
-LAYERS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 TOKENS = (1, 13, 256, 2001)
 DTYPES = ("bf16", "w4a16", "fp8")
 GPU_ROUNDS = 31
@@ -39,7 +39,7 @@ HOST_LAUNCHES = 50
 
 
 def problems_of(dtype):
-    return [gemmtune.Problem(m, n, k, dtype) for n, k in LAYERS for m in TOKENS]
+    return [layer.problem(m, dtype) for layer in LLAMA_8B for m in TOKENS]
 
 
 def random_bf16(rows, columns):
@@ -60,12 +60,12 @@ class Contest:
         self.native.workspace = self._workspace.data.ptr
 
     def cases(self, rotate=False):
-        for n, k in LAYERS:
-            layer = [p for p in self.problems if (p.n, p.k) == (n, k)]
-            first = self._encoded(random_bf16(n, k))
-            copies = weight_copies(layer[0], groups_in_use=1) if rotate else 1
+        for layer in LLAMA_8B:
+            problems = [p for p in self.problems if (p.n, p.k) == (layer.n, layer.k)]
+            first = self._encoded(random_bf16(layer.n, layer.k))
+            copies = weight_copies(problems[0], groups_in_use=1) if rotate else 1
             weights = [first, *(self._copied(first) for _ in range(copies - 1))]
-            yield from (Case(self, problem, weights) for problem in layer)
+            yield from (Case(self, problem, weights) for problem in problems)
 
     def _encoded(self, matrix):
         kind = {"w4a16": gemmtune.Int4Weight, "fp8": gemmtune.Fp8Weight}.get(self.dtype)

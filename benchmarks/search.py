@@ -19,6 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from benchmarks.kernels.suite import ALL_M, DENSE, LLAMA_8B, Layer
 from gemmtune_kernels.context import Context
 from gemmtune_kernels.errors import GemmtuneError
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
@@ -32,13 +33,16 @@ from gemmtune_kernels.runtime.devices import free_bytes
 from gemmtune_kernels.spec import LaunchSpec
 from gemmtune_kernels.tuning import Effort, TuneRequest
 
-Layers = Sequence[tuple[int, int]]
 Figures = dict[str, Any]
 
-LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
-DENSE = [*LLAMA_8B, (1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)]
-UNFITTED = [(4608, 3584), (3584, 18944), (5120, 5120), (2112, 7168), (2880, 4096), (16384, 2048)]
-SUITE_M = [1, 16, 64, 256, 1024, 4096]
+UNFITTED = (
+    Layer(4608, 3584),
+    Layer(3584, 18944),
+    Layer(5120, 5120),
+    Layer(2112, 7168),
+    Layer(2880, 4096),
+    Layer(16384, 2048),
+)
 TWENTY_M = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384]
 TWENTY_M += [512, 768, 1024, 1536, 2048, 4096]
 FRESH_ROUNDS = 15
@@ -161,8 +165,8 @@ def against_cublas(rows: Sequence[Figures]) -> Figures:
     return {"over_cublas": statistics.geometric_mean(ratios), "worst_over_cublas": min(ratios)}
 
 
-def grid(layers: Layers, m_values: Sequence[int]) -> list[Problem]:
-    return [Problem(m, n, k) for n, k in layers for m in m_values]
+def grid(layers: Sequence[Layer], m_values: Sequence[int]) -> list[Problem]:
+    return [layer.problem(m) for layer in layers for m in m_values]
 
 
 def report(**figures: Any) -> Figures:
@@ -193,7 +197,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="all by default")
-    parser.add_argument("--m", nargs="+", type=int, default=SUITE_M, help="for picks and estimates")
+    parser.add_argument("--m", nargs="+", type=int, default=ALL_M, help="for picks and estimates")
     parser.add_argument("--layers", type=int, help="only the first few, for picks and estimates")
     parser.add_argument("--problems", type=int, default=1000, help="for memory")
     parser.add_argument("--replay", metavar="RECORDING", help="run picks alone, on a recording")
