@@ -11,8 +11,10 @@ The loop passes the same buffers each time, so the header finds their tensor map
 import argparse
 import statistics
 import tempfile
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import cupy
 
@@ -38,11 +40,11 @@ HOST_LAUNCHES = 50
 """Few enough that the driver's queue never fills."""
 
 
-def problems_of(dtype):
+def problems_of(dtype: str) -> list[gemmtune.Problem]:
     return [layer.problem(m, dtype) for layer in LLAMA_8B for m in TOKENS]
 
 
-def random_bf16(rows, columns):
+def random_bf16(rows: int, columns: int) -> cupy.ndarray:
     rng = cupy.random.default_rng(rows + columns)
     return (rng.random((rows, columns), cupy.float32) - 0.5).astype(CUPY.dtype("bf16"))
 
@@ -50,7 +52,7 @@ def random_bf16(rows, columns):
 class Contest:
     """Both ways of launching the problems of one type, each with the spec that the client has."""
 
-    def __init__(self, client, dtype, shim, folder):
+    def __init__(self, client: gemmtune.Client, dtype: str, shim: Path, folder: Path) -> None:
         self.client, self.dtype, self.problems = client, dtype, problems_of(dtype)
         client.warmup(self.problems)
         choices = [Choice(p, [(client.launched(p).spec, None)]) for p in self.problems]
@@ -59,7 +61,7 @@ class Contest:
         self._workspace = cupy.zeros(self.native.workspace_bytes, cupy.uint8)
         self.native.workspace = self._workspace.data.ptr
 
-    def cases(self, rotate=False):
+    def cases(self, rotate: bool = False) -> Iterator["Case"]:
         for layer in LLAMA_8B:
             problems = [p for p in self.problems if (p.n, p.k) == (layer.n, layer.k)]
             first = self._encoded(random_bf16(layer.n, layer.k))
@@ -67,11 +69,11 @@ class Contest:
             weights = [first, *(self._copied(first) for _ in range(copies - 1))]
             yield from (Case(self, problem, weights) for problem in problems)
 
-    def _encoded(self, matrix):
+    def _encoded(self, matrix: cupy.ndarray) -> Any:
         kind = {"w4a16": gemmtune.Int4Weight, "fp8": gemmtune.Fp8Weight}.get(self.dtype)
         return kind.quantise(matrix) if kind else matrix
 
-    def _copied(self, weight):
+    def _copied(self, weight: Any) -> Any:
         if self.dtype == "bf16":
             return weight.copy()
         state = {name: array.copy() for name, array in weight.state().items()}
@@ -79,7 +81,7 @@ class Contest:
 
 
 class Case:
-    def __init__(self, contest, problem, weights):
+    def __init__(self, contest: Contest, problem: gemmtune.Problem, weights: Sequence[Any]) -> None:
         self.problem, self.weights = problem, weights
         self._client, self._native = contest.client, contest.native
         self._x = random_bf16(problem.m, problem.k)
@@ -87,13 +89,13 @@ class Case:
             self._x = gemmtune.quantise_activations(self._x, "block")
         self._y = CUPY.empty((problem.m, problem.n), "bf16", 0)
 
-    def from_python(self, copy=0, stream=0):
+    def from_python(self, copy: int = 0, stream: int = 0) -> None:
         self._client.linear(self._x, self.weights[copy], out=self._y)
 
-    def from_cpp(self, copy=0, stream=0):
+    def from_cpp(self, copy: int = 0, stream: int = 0) -> None:
         self._native.launch(self.problem.key, self._operands(copy), stream)
 
-    def differing_outputs(self):
+    def differing_outputs(self) -> int:
         """Each starts from a poison of its own, so an unwritten output differs too."""
         results = []
         for poison, launch in ((0xFFFF, self.from_python), (0x7FFF, self.from_cpp)):
@@ -103,7 +105,7 @@ class Case:
             results.append(bits.copy())
         return int((results[0] != results[1]).sum())
 
-    def gpu_times_us(self):
+    def gpu_times_us(self) -> list[float]:
         measurements = gemmtune.Measurer(gemmtune.IterationCount(GPU_ROUNDS)).measure(
             [self.from_cpp, self.from_python],
             lambda launch, copy, stream: launch(copy, stream),
@@ -111,7 +113,7 @@ class Case:
         )
         return [measurement.median_us for measurement in without_drift(measurements)]
 
-    def host_times_us(self, bare_functions):
+    def host_times_us(self, bare_functions: Sequence[int]) -> list[float]:
         stream, native = cupy.cuda.Stream(non_blocking=True), self._native
         key, operands = self.problem.key, self._operands(0)
         loops = [
@@ -121,14 +123,14 @@ class Case:
                 for function in bare_functions
             ),
         ]
-        samples = [[] for _ in loops]
+        samples: list[list[float]] = [[] for _ in loops]
         for _ in range(HOST_ROUNDS):
             for loop, times in zip(loops, samples, strict=True):
                 cupy.cuda.runtime.deviceSynchronize()
                 times.append(loop())
         return [statistics.median(times) for times in samples]
 
-    def _operands(self, copy):
+    def _operands(self, copy: int) -> Operands:
         x, w, p = self._x, self.weights[copy], self.problem
         operands = Operands(
             m=p.m,
@@ -141,7 +143,7 @@ class Case:
         return operands
 
 
-def bare_functions():
+def bare_functions() -> list[int]:
     defines = (("PARAMETER_BYTES", 2 * TENSOR_MAP_BYTES + GEMM_ARGS.size),)
     return [
         int(functions.load(KernelSource(str(FOLDER / "idle.cu"), symbol, defines), 0).handle)
@@ -149,7 +151,7 @@ def bare_functions():
     ]
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--server", help="tune there first")
     server = parser.parse_args().server
