@@ -4,6 +4,7 @@ Real processes with the default settings, on a throw-away PostgreSQL that syncs 
 are the tests' scripted ones, so the figures are those of the job system alone.
 """
 
+import argparse
 import os
 import signal
 import socket
@@ -161,13 +162,19 @@ SCENARIOS = {each.__name__: each for each in (scaling, gap, lost_worker, outage,
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    known = ", ".join(SCENARIOS)
+    parser.add_argument("scenarios", nargs="*", metavar="SCENARIO", help=f"{known}; all by default")
+    names = parser.parse_args().scenarios or list(SCENARIOS)
+    if not set(names) <= set(SCENARIOS):
+        parser.error(f"choose among {known}")
     with Postgres(durable=True) as postgres, ExitStack() as stack:
 
         def new_fleet() -> Fleet:
             stack.close()
             return Fleet(postgres, stack)
 
-        for name in sys.argv[1:] or SCENARIOS:
+        for name in names:
             print(f"{name} (load {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores)")
             for line in SCENARIOS[name](new_fleet):
                 print(f"  {line}", flush=True)
