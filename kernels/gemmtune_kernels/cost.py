@@ -6,7 +6,7 @@ recorded races by `benchmarks/fit_cost_model.py`.
 """
 
 import json
-from functools import cache
+from functools import cache, lru_cache
 from importlib import resources
 from typing import NamedTuple
 
@@ -144,14 +144,29 @@ def model_name(family: str, problem: Problem) -> str:
 
 def roofline_us(problem: Problem, device: DeviceClass) -> float:
     """The least time that the device's nominal memory and tensor-core rates allow."""
-    flops = 2 * problem.batch * problem.m * problem.n * problem.k
-    return max(dram_us(problem, device), flops / flops_per_us(problem, device))
+    return max(dram_us(problem, device), flops(problem) / flops_per_us(problem, device))
+
+
+def flops(problem: Problem) -> int:
+    return 2 * problem.batch * problem.m * problem.n * problem.k
 
 
 def groups_in_use(problem: Problem) -> float:
     """How many experts are expected to get a row when rows are routed at random."""
     groups = max(problem.groups, 1)
     return float(groups * (1 - (1 - 1 / groups) ** problem.m))
+
+
+@lru_cache(maxsize=1024)
+def groups_in_skewed_use(groups: int, rows: int) -> float:
+    """The same when rows are routed by `skewed_shares`."""
+    return sum(1 - (1 - share) ** rows for share in skewed_shares(groups))
+
+
+def skewed_shares(groups: int) -> list[float]:
+    """Zipf's law: the i-th most popular group is 1/i as likely to get a row as the first."""
+    total = sum(1 / rank for rank in range(1, groups + 1))
+    return [1 / (rank * total) for rank in range(1, groups + 1)]
 
 
 def token_tiles(problem: Problem, tile_m: int) -> int:

@@ -29,6 +29,7 @@ _ARCHITECTURES = {
     103: _Architecture(228, 8192, 1850),
 }
 _UNLISTED_ARCHITECTURE = _Architecture(100, 1024, 2400)
+REPLAY_PREFIX = "replay-"
 _CLASS_NAME = re.compile(r"(replay-)?sm(\d{2,3})-([1-9]\d{0,3})sm-(\d{1,4})mb-([1-9]\d{0,4})gbps")
 _ARCH_NAME = re.compile(r"sm_?(\d{2,3})a?")
 
@@ -52,7 +53,7 @@ class DeviceClass:
     @property
     def name(self) -> str:
         name = f"sm{self.arch}-{self.sm_count}sm-{self.l2_mib}mb-{self.bandwidth_gbps}gbps"
-        return f"replay-{name}" if self.replay else name
+        return REPLAY_PREFIX + name if self.replay else name
 
     @property
     def shared_bytes_per_sm(self) -> int:
@@ -108,14 +109,19 @@ def parse_arch(text: str) -> int | None:
     return int(match[1]) if match else None
 
 
+def is_replay(name: str) -> bool:
+    """Whether a class, or a worker's GPU, only plays back recorded timings."""
+    return name.startswith(REPLAY_PREFIX)
+
+
 def parse_device(text: str) -> DeviceClass:
     """Read a class name, a catalogued card, or an architecture (as its first catalogued card)."""
     name = text.strip().lower()
     if match := _CLASS_NAME.fullmatch(name):
         arch, sm_count, l2_mib, bandwidth_gbps = map(int, match.groups()[1:])
         return DeviceClass(arch, sm_count, l2_mib, bandwidth_gbps, replay=bool(match[1]))
-    if card := CATALOGUE.get(name.removeprefix("replay-")):
-        return replace(card, replay=name.startswith("replay-"))
+    if card := CATALOGUE.get(name.removeprefix(REPLAY_PREFIX)):
+        return replace(card, replay=is_replay(name))
     if (bare_arch := parse_arch(name)) is not None:
         cards = (card for card in CATALOGUE.values() if card.arch == bare_arch)
         return next(cards, None) or replace(CATALOGUE["a100"], arch=bare_arch)

@@ -1,14 +1,8 @@
 """What a problem asked of a device while it was raced, against the device's nominal rates."""
 
-from functools import lru_cache
-
-from gemmtune_kernels.cost import dram_us, flops_per_us, groups_in_use
+from gemmtune_kernels.cost import dram_us, flops, flops_per_us, groups_in_skewed_use, groups_in_use
 from gemmtune_kernels.device import DeviceClass
 from gemmtune_kernels.problem import Problem
-
-
-def flops(problem: Problem) -> int:
-    return 2 * problem.batch * problem.m * problem.n * problem.k
 
 
 def bytes_moved(problem: Problem, device: DeviceClass) -> float:
@@ -17,18 +11,10 @@ def bytes_moved(problem: Problem, device: DeviceClass) -> float:
     if not problem.groups:
         return evenly_routed
     # Half of a race's launches have a skewed routing, which reaches fewer experts.
-    unread = (groups_in_use(problem) - _groups_in_skewed_use(problem.groups, problem.m)) / 2
+    unread = (groups_in_use(problem) - groups_in_skewed_use(problem.groups, problem.m)) / 2
     return evenly_routed - unread * problem.n * problem.k * problem.dtype.weight.bits / 8
 
 
 def share_of_roofline(problem: Problem, device: DeviceClass, time_us: float) -> float:
     memory_us = bytes_moved(problem, device) / (device.bandwidth_gbps * 1e3)
     return max(memory_us, flops(problem) / flops_per_us(problem, device)) / time_us
-
-
-@lru_cache(maxsize=1024)
-def _groups_in_skewed_use(groups: int, rows: int) -> float:
-    """The expected number, when the i-th most popular is 1/i as likely as the first."""
-    popularities = [1 / rank for rank in range(1, groups + 1)]
-    total = sum(popularities)
-    return sum(1 - (1 - popularity / total) ** rows for popularity in popularities)

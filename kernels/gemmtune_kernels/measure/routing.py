@@ -6,6 +6,7 @@ from enum import StrEnum
 
 import numpy
 
+from gemmtune_kernels.cost import skewed_shares
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.problem import Problem
 
@@ -14,7 +15,7 @@ class Routing(StrEnum):
     EVEN = "even"
     """Each row is as likely to go to one group as to another."""
     SKEWED = "skewed"
-    """Zipf's law: the i-th most popular group is 1/i as likely as the first."""
+    """By `skewed_shares`, with the groups in a random order of popularity."""
 
 
 def group_offsets(
@@ -22,9 +23,9 @@ def group_offsets(
 ) -> list[int]:
     """The `groups + 1` prefix sums of the groups' rows: drawn, or checked if they are given."""
     if isinstance(routing, Routing):
-        ranks = 1 + rng.permutation(problem.groups)
-        popularity = 1 / ranks if routing is Routing.SKEWED else numpy.ones(problem.groups)
-        rows = rng.multinomial(problem.m, popularity / popularity.sum())
+        groups = problem.groups
+        shares = skewed_shares(groups) if routing is Routing.SKEWED else [1 / groups] * groups
+        rows = rng.multinomial(problem.m, rng.permutation(shares))
         return list(itertools.accumulate(rows.tolist(), initial=0))
 
     offsets = [int(offset) for offset in routing]

@@ -16,6 +16,7 @@ from rich.table import Column, Table
 
 from gemmtune._wire import decode_problem, decode_spec
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.device import is_replay
 from gemmtune_kernels.problem import Problem
 
 MISSING = "-"
@@ -90,7 +91,7 @@ def enum_word(message: Message, field: str) -> str:
 
 
 def warn_if_replayed(devices: Iterable[str]) -> None:
-    if replayed := sorted({device for device in devices if device.startswith("replay-")}):
+    if replayed := sorted(set(filter(is_replay, devices))):
         warn(f"Replay: timings on {', '.join(replayed)} were recorded earlier; nothing ran here.")
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+from gemmtune_kernels.device import is_replay
 from gemmtune_server import logs
 from gemmtune_server.cli.connection import database_url, worker_gpus
 from gemmtune_server.cli.options import BadOptions, Db, Replay, Workers, option
@@ -119,5 +120,5 @@ def worker(log: Log, db: Db = None, replay: Replay = None) -> None:
 
 
 def _crew(gpus: "Sequence[GpuSlot]") -> str:
-    replaying = any(gpu.name.startswith("replay-") for gpu in gpus)
+    replaying = any(is_replay(gpu.name) for gpu in gpus)
     return plural(len(gpus), "worker") + (" (a replay of recorded timings)" if replaying else "")

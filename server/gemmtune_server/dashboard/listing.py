@@ -12,6 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from gemmtune_kernels.device import is_replay
 from gemmtune_server.store import revisions, rollouts
 from gemmtune_server.store.bests import is_fresh
 from gemmtune_server.store.schema import RESULT_ORDERS, bests, results
@@ -134,7 +135,7 @@ def tuned_devices(connection: sa.Connection) -> list[str]:
     found = [""]
     while name := connection.scalar(first.where(bests.c.device_class > found[-1])):
         found.append(name)
-    return sorted(found[1:], key=lambda name: name.startswith("replay-"))
+    return sorted(found[1:], key=is_replay)
 
 
 def curve(connection: sa.Connection, device: str, key: str) -> list[Row]:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gemmtune_kernels.cost import flops_per_us
+from gemmtune_kernels.cost import flops, flops_per_us
 from gemmtune_kernels.device import parse_device
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Candidate
 from gemmtune_server.dashboard.listing import Row
-from gemmtune_server.roofline import bytes_moved, flops, share_of_roofline
+from gemmtune_server.roofline import bytes_moved, share_of_roofline
 
 _MAX_TICKS = 7
 

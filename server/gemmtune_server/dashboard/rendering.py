@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from gemmtune._answer import Source
-from gemmtune_kernels.device import CATALOGUE
+from gemmtune_kernels.device import CATALOGUE, REPLAY_PREFIX, is_replay
 from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_server.dashboard import plots
@@ -60,7 +60,7 @@ def _ago(seconds: float) -> str:
 
 def _card(device: str) -> str:
     """The catalogue's name for a class, where it has one."""
-    name = device.removeprefix("replay-")
+    name = device.removeprefix(REPLAY_PREFIX)
     return _CARDS.get(name, name)
 
 
@@ -85,6 +85,7 @@ _TEMPLATES.filters.update(
     card=_card,
     layer=plots.layer_name,
 )
+_TEMPLATES.tests.update(replay=is_replay)
 _TEMPLATES.globals.update(
     link=_link,
     share_of_roofline=share_of_roofline,

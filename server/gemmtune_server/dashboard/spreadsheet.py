@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
+from gemmtune_kernels.device import is_replay
 from gemmtune_server.dashboard.listing import Listing, Row
 from gemmtune_server.store.database import Database
 
@@ -33,7 +34,7 @@ def _cells(row: Row) -> Sequence[object]:
     return (
         *(_inert(getattr(row, name)) for name in _COPIED),
         datetime.fromtimestamp(row.created_at, UTC).isoformat(timespec="seconds"),
-        int(row.device_class.startswith("replay-")),
+        int(is_replay(row.device_class)),
     )
 
 
