@@ -10,7 +10,9 @@ _SMALLEST_NOISE = 0.002
 """Two runs differ by this much even where the samples within each agree."""
 _WIDEST_TIE = 0.005
 _WIDEST_INCUMBENT_TIE = 0.015
-"""However noisy a final is, nothing wins that is slower than the fastest by more than these."""
+"""However noisy a final is, nothing ties that is slower than the fastest by more than these."""
+_LEAST_GAIN_OVER_DEFAULT = 0.01
+"""A smaller lead, however clear in a race, comes and goes with the data and the graph round it."""
 
 
 def is_library(spec: LaunchSpec) -> bool:
@@ -35,9 +37,10 @@ def front_runners(
 
 
 def winner(timings: Mapping[LaunchSpec, Timing], incumbent: LaunchSpec | None) -> LaunchSpec:
-    """Of those that tie with the fastest: the incumbent, or else the first in a fixed order.
+    """What users run now, unless it is beaten: the incumbent, or else the cuBLAS default.
 
-    Own kernels come first in it, since they outlive an upgrade of cuBLAS and can overlap.
+    Other ties follow a fixed order. Own kernels come first in it, since they outlive an upgrade
+    of cuBLAS and can overlap.
     """
     fastest = timings[fastest_first(timings)[0]]
 
@@ -48,5 +51,8 @@ def winner(timings: Mapping[LaunchSpec, Timing], incumbent: LaunchSpec | None) -
 
     if incumbent and incumbent in timings and ties(incumbent, _WIDEST_INCUMBENT_TIE):
         return incumbent
+    default = timings.get(cublaslt.DEFAULT_SPEC)
+    if default and default.median_us < fastest.median_us * (1 + _LEAST_GAIN_OVER_DEFAULT):
+        return cublaslt.DEFAULT_SPEC
     tied = (spec for spec in timings if ties(spec, _WIDEST_TIE))
     return min(tied, key=lambda spec: (is_library(spec), spec))

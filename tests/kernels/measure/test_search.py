@@ -153,10 +153,17 @@ def test_an_incumbent_from_another_release_is_passed_over(gpu):
     assert search(gpu, incumbent=replace(gpu.ranked[1], version=999)).spec == gpu.ranked[0]
 
 
+@pytest.mark.parametrize(("lag", "stays"), [(0.008, True), (0.012, False)])
+def test_the_default_is_left_only_for_a_gain_that_will_last(gpu, lag, stays):
+    gpu.times_us[DEFAULT_SPEC] = (1 + lag) * gpu.times_us[gpu.ranked[0]]
+    gpu.noise = 0.001
+    assert (search(gpu).spec == DEFAULT_SPEC) is stays
+
+
 def test_a_tie_breaks_the_same_way_whoever_is_luckier(gpu):
     winners = set()
-    for lucky in (*gpu.ranked[:2], DEFAULT_SPEC):
-        gpu.times_us |= dict.fromkeys((*gpu.ranked[:2], DEFAULT_SPEC), gpu.best_us / 2)
+    for lucky in (*gpu.ranked[:2], HEURISTIC):
+        gpu.times_us |= dict.fromkeys((*gpu.ranked[:2], HEURISTIC), gpu.best_us / 2)
         gpu.times_us[lucky] *= 0.999
         winners.add(search(gpu).spec)
     assert winners == {min(gpu.ranked[:2])}
