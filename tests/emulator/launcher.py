@@ -21,7 +21,7 @@ class EmulationError(AssertionError):
     """The kernel would fault or hang on a GPU, or the driver would refuse its launch."""
 
 
-def emulate(plan, operands, workspace=0):
+def emulate(plan, operands, workspace=0, pdl=False):
     """Run one GEMM."""
     maps = [encode_tensor_map(tensor_map, operands) for tensor_map in plan.tensor_maps]
     launch(
@@ -29,7 +29,7 @@ def emulate(plan, operands, workspace=0):
         plan.grid.blocks(operands.m),
         plan.threads,
         *maps,
-        pack_gemm_args(plan, operands, workspace),
+        pack_gemm_args(plan, operands, workspace, pdl),
         shared_bytes=plan.shared_bytes,
         cluster=plan.cluster,
     )

@@ -1,6 +1,7 @@
 """The kernels' indexing, barriers and scheduling, on the CPU emulator."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -27,9 +28,10 @@ def assert_right_when_emulated(case):
     workspace[COUNTER_BYTES:] = 0xFF
     plan = case.context.plan(case.spec)
     trial = case.trial(memory=HostMemory())
-    verdict = trial.check(lambda operands: emulate(plan, operands, workspace.ctypes.data))
-    assert verdict.ok, f"{case}: {verdict}"
-    assert not workspace[:COUNTER_BYTES].any(), f"{case} left its counters set"
+    for pdl in (False, True):
+        verdict = trial.check(partial(emulate, plan, workspace=workspace.ctypes.data, pdl=pdl))
+        assert verdict.ok, f"{case}, {pdl=}: {verdict}"
+        assert not workspace[:COUNTER_BYTES].any(), f"{case} left its counters set"
 
 
 @pytest.mark.parametrize("kernel", SAMPLE, ids=str)

@@ -15,28 +15,6 @@ DEVICE void prefetch_maps(const TensorMap& token_map, const TensorMap& weight_ma
   if (!kCopiesTokens) ptx::prefetch_map(token_map);
 }
 
-// Under PDL, the first warpgroup sends a block's first weights on their way to L2 while the
-// previous kernel ends. Other launches must not: these lines outlive the evict-first ones, so a
-// race would find them still in L2, and favour whichever spec has the most blocks.
-DEVICE void prefetch_weights(const GemmArgs& args, const Tile& tile, KRange steps) {
-  if (kGrouped || !args.starts_early) return;
-  constexpr u32 kLineBytes = 256, kLines = (64 << 10) / kLineBytes;
-  constexpr u32 kRuns = kInt4 ? kTileN / kStripRows : kTileN;  // Each is contiguous along k.
-  constexpr u32 kRunStepBytes = kStageWeightBytes / kRuns;
-  const u32 run_bytes = kInt4 ? Blob::offset(1, 0, args.k) : args.k * (kBits<kTypeB> / 8);
-  const u32 end = min(run_bytes, steps.end * kRunStepBytes);
-  const auto weights = args.weights(0);
-#pragma unroll 1
-  for (u32 line = threadIdx.x; line < kLines; line += kWarpgroupThreads) {
-    const u32 row = tile.column + line % kRuns * (kTileN / kRuns);
-    const u32 offset = steps.begin * kRunStepBytes + line / kRuns * kLineBytes;
-    if (row >= args.n || offset + sizeof(u32) > end) continue;
-    const char* run =
-        kInt4 ? weights.base.ptr + u64(row / kStripRows) * run_bytes : weights.row(row);
-    ptx::prefetch_256_bytes(run + offset, Ring::spare_words() + threadIdx.x * sizeof(u32));
-  }
-}
-
 // All `kLoaderThreads` make one of these for each tile.
 class Loader {
  public:
@@ -45,6 +23,7 @@ class Loader {
       : weights_(weight_map, args, tile),
         tokens_(token_map, args, tile),
         scales_(token_map, args, tile),
+        bytes_(weights_.requested_bytes() + tokens_.requested_bytes() + scales_.requested_bytes()),
         copies_(loader_thread() < copying_threads(args)) {}
 
   // Each of these reports to a stage's barrier, and so does the thread that drives TMA.
@@ -52,16 +31,26 @@ class Loader {
     return kFp8 ? Fp8Scales::copying_threads(args) : kCopyThreads;
   }
 
-  DEVICE void load(Ring& ring, KRange steps) const {
-    const int bytes =
-        weights_.requested_bytes() + tokens_.requested_bytes() + scales_.requested_bytes();
-    const bool drives_tma = warp_index() % 4 == kLoaderThreads / kWarpThreads - 1;
+  // Waits for the previous kernel. Under PDL the weights of the ring's first lap set out before
+  // that. Returns the first step that has yet to ask for its weights.
+  DEVICE int start(Ring ring, KRange steps, const GemmArgs& args) const {
+    int step = steps.begin;
+    if (!kGrouped && args.starts_early) {
+#pragma unroll 1
+      for (; step < steps.end && ring.on_first_lap(); ++step, ring.advance()) {
+        if (drives_tma()) open_stage(ring, step);
+      }
+    }
+    ptx::wait_for_previous_kernel();
+    return step;
+  }
+
+  DEVICE void load(Ring& ring, KRange steps, int first_unopened) const {
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_empty();
-      if ((kCopyThreads == 0 || drives_tma) && ptx::elect_one()) {
-        ptx::arrive_expecting(ring.full_barrier(), bytes);
-        weights_.request(ring.weights(), step, ring.full_barrier());
+      if (drives_tma()) {
+        if (step >= first_unopened) open_stage(ring, step);
         tokens_.request(ring.tokens(), step, ring.full_barrier());
         scales_.request(ring.scales(), step, ring.full_barrier());
       }
@@ -75,8 +64,10 @@ class Loader {
     }
   }
 
-  // A thread's copies, and the arrivals that follow them, must not outlive it.
+  // The next kernel is held back until now. Any sooner, its blocks would pile up on whichever SMs
+  // had room. A thread's copies, and the arrivals that follow them, must not outlive it.
   static DEVICE void finish() {
+    ptx::let_next_kernel_start();
     if constexpr (kCopyThreads > 0) {
       ptx::commit_copies();
       ptx::wait_for_copies<0>();
@@ -84,8 +75,20 @@ class Loader {
   }
 
  private:
+  static DEVICE bool drives_tma() {
+    const bool last_warp = warp_index() % 4 == kLoaderThreads / kWarpThreads - 1;
+    return (kCopyThreads == 0 || last_warp) && ptx::elect_one();
+  }
+
+  // Announces all of a stage's bytes, and asks for the weights among them.
+  DEVICE void open_stage(const Ring& ring, int step) const {
+    ptx::arrive_expecting(ring.full_barrier(), bytes_);
+    weights_.request(ring.weights(), step, ring.full_barrier());
+  }
+
   WeightSource weights_;
   TokenSource tokens_;
   ScaleSource scales_;
+  int bytes_;
   bool copies_;
 };

@@ -22,8 +22,10 @@ constexpr int kFirstTurnBarrier = 1;
 DEVICE void load_tiles(const TensorMap& token_map, const TensorMap& weight_map,
                        const GemmArgs& args, TileQueue queue, WorkItem item) {
   Ring ring(kStages, kStagingBytes);
+  int first_unopened = Loader(token_map, weight_map, args, item.tile).start(ring, item.steps, args);
   do {
-    Loader(token_map, weight_map, args, item.tile).load(ring, item.steps);
+    Loader(token_map, weight_map, args, item.tile).load(ring, item.steps, first_unopened);
+    first_unopened = 0;
   } while (queue.pop(item));
   Loader::finish();
   if (kMulticastBlocks > 1) ring.drain();
@@ -88,16 +90,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   }
   if (kMulticastBlocks > 1) ptx::cluster_arrive();
-  ptx::let_next_kernel_start();
 
   if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
   TileQueue queue(args);
   WorkItem first;
   const bool has_work = queue.pop(first);
-  if (has_work && warp < 4) prefetch_weights(args, first.tile, first.steps);
   if (kMulticastBlocks > 1) ptx::cluster_wait();
   __syncthreads();
-  ptx::wait_for_previous_kernel();
   if (!has_work) return;
 
   if (warp >= kMathWarps) {
@@ -107,6 +106,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     ptx::grow_registers<kMathRegisters>();
+    ptx::wait_for_previous_kernel();
     multiply_tiles(out_map, args, queue, first, warp);
   }
 }

@@ -15,7 +15,6 @@ class Ring {
   static constexpr int kBarrierAreaBytes = 1024;  // What follows must suit the 128-byte swizzle.
 
   static DEVICE SharedAddress spare_barrier() { return ptx::shared_base() + 16 * kMaxStages; }
-  static DEVICE SharedAddress spare_words() { return ptx::shared_base() + 512; }  // 128 of them.
   static DEVICE SharedAddress reserved_area() { return ptx::shared_base() + kBarrierAreaBytes; }
 
   // A party may start at a later stage and skip stages, if `stride` divides their number.
@@ -38,6 +37,7 @@ class Ring {
   }
 
   DEVICE int stage() const { return stage_; }
+  DEVICE bool on_first_lap() const { return lap_ == 0; }
   DEVICE SharedAddress first_tokens() const { return tokens_; }
   DEVICE SharedAddress first_weights() const { return weights_; }
   DEVICE SharedAddress tokens() const { return tokens_ + stage_ * kStageTokenBytes; }

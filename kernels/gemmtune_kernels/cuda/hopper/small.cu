@@ -27,7 +27,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
                  const __grid_constant__ GemmArgs args) {
   const u32 warp = warp_index(), rank = blockIdx.x % kSplitK;
   if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map);
-  ptx::let_next_kernel_start();
 
   if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
   Tile tile;
@@ -39,8 +38,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     const Loader loader(token_map, weight_map, args, tile);
     ptx::named_sync(kBarriersReady, kThreads);
     if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();
-    ptx::wait_for_previous_kernel();
-    loader.load(ring, steps);
+    loader.load(ring, steps, loader.start(ring, steps, args));
     Loader::finish();
     // No sooner than needed, since under compute-sanitizer an arrival waits for all the others.
     if (kClustered && kInboxReusesRing) ptx::cluster_arrive();
@@ -49,7 +47,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
   }
 
   const Inbox<kSplitK, kTeams> inbox(rank);
-  if (warp < 4) prefetch_weights(args, tile, steps);
   if (ptx::elect_one()) {
     if (kClustered && warp == kMathWarps - 1) inbox.init_barrier();
     Ring::init_barriers(args.stages, Loader::copying_threads(args), warp, kMathWarps);

@@ -70,11 +70,6 @@ DEVICE Vector<u32, 4> load_streaming(const void* source) {
   return v;
 }
 
-// Into L2, as a side effect of copying one word to `sink`.
-DEVICE void prefetch_256_bytes(const void* source, SharedAddress sink) {
-  asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], 4;" :: "r"(sink), "l"(source));
-}
-
 // Sixteen bytes that another block of this launch wrote, so that L1 must not answer.
 DEVICE Vector<float, 4> load_from_l2(const float* source) {
   Vector<float, 4> v;

@@ -38,10 +38,6 @@ inline Vector<u32, 4> load_streaming(const void* source) {
   return *static_cast<const Vector<u32, 4>*>(source);
 }
 
-inline void prefetch_256_bytes(const void* source, SharedAddress sink) {
-  shared<u32>(sink) = *static_cast<const u32*>(source);
-}
-
 inline Vector<float, 4> load_from_l2(const float* source) {
   return *reinterpret_cast<const Vector<float, 4>*>(source);
 }
