@@ -1,5 +1,6 @@
 """A real card behind the `Gpu` interface."""
 
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -48,6 +49,7 @@ _ALPHA = 0.75
 _LARGE_FIELD = 12
 _ROUGH_SAMPLE_US = 100.0
 """A large field is only being thinned, which short samples do as well."""
+_REST_S = 0.1
 _SPARE_BYTES = 1 << 30
 """Allocating is slow, so up to this much scratch memory is kept for a layer's next m."""
 
@@ -170,6 +172,9 @@ class _CudaTrack:
         timed = {s: each for s, each in zip(specs, measurements, strict=True) if not each.failure}
         steady = without_drift(list(timed.values()))
         return {spec: each.timing for spec, each in zip(timed, steady, strict=True)}
+
+    def rest(self) -> None:
+        time.sleep(_REST_S)
 
     def conditions(self) -> Conditions:
         return self._gpu.monitor.read()

@@ -51,6 +51,9 @@ class Track(Protocol):
         One that cannot be captured in a graph gets no timing.
         """
 
+    def rest(self) -> None:
+        """Leave the GPU idle until its clock has recovered from the power cap."""
+
     def conditions(self) -> Conditions:
         """The state of the GPU during the last race."""
 

@@ -36,6 +36,13 @@ def front_runners(
     return [spec for spec in ranked if spec in close or spec in best_of_kind]
 
 
+def behind_default(timings: Mapping[LaunchSpec, Timing]) -> dict[LaunchSpec, float]:
+    """Those that do not even tie with the cuBLAS default, and the share by which each lags."""
+    default = timings.get(cublaslt.DEFAULT_SPEC)
+    lags = {s: t.median_us / default.median_us - 1 for s, t in timings.items()} if default else {}
+    return {spec: lag for spec, lag in lags.items() if lag > _WIDEST_TIE}
+
+
 def winner(timings: Mapping[LaunchSpec, Timing], incumbent: LaunchSpec | None) -> LaunchSpec:
     """What users run now, unless it is beaten: the incumbent, or else the cuBLAS default.
 

@@ -69,6 +69,9 @@ class _Tap:
         self.races.append(self._track.race(specs, criterion))
         return self.races[-1]
 
+    def rest(self) -> None:
+        self._track.rest()
+
     def conditions(self) -> Conditions:
         return self._track.conditions()
 

@@ -70,6 +70,9 @@ class _ReplayTrack:
     ) -> dict[LaunchSpec, Timing]:
         return {spec: self._timings[spec] for spec in specs}
 
+    def rest(self) -> None:
+        pass
+
     def conditions(self) -> Conditions:
         return Conditions()
 

@@ -3,6 +3,7 @@
 Each candidate first runs alone and is verified. Heats thin the field, the later ones also trying
 the neighbours of the leaders. Those left are verified across the range of m that they
 would serve, and timed afresh in a final, so that the stored figure is nobody's lucky sample.
+Heavy kernels rank differently at the power cap and in a burst, so they sprint before the final.
 Timings from different races are never compared, since clocks drift between them.
 """
 
@@ -22,14 +23,20 @@ from gemmtune_kernels.measure.criteria import (
 )
 from gemmtune_kernels.measure.field import Field
 from gemmtune_kernels.measure.gpu import Gpu, Rejected, Track, Watch, unwatched
-from gemmtune_kernels.measure.ranking import fastest_first, front_runners, is_library, winner
+from gemmtune_kernels.measure.ranking import (
+    behind_default,
+    fastest_first,
+    front_runners,
+    is_library,
+    winner,
+)
 from gemmtune_kernels.measure.shortlist import REACH, neighbours, prospects, shortlist
 from gemmtune_kernels.spec import LaunchSpec
 from gemmtune_kernels.tuning import Fate, Timing, TuneRequest, TuneResult
 
 Timings = dict[LaunchSpec, Timing]
 
-_HEAT = IterationCount(3)
+_HEAT = _SPRINT = IterationCount(3)
 _HEAT_MARGIN, _FINAL_MARGIN = 0.08, 0.03
 _FINAL_PRECISION = 0.003
 _HEAVY_ROWS = 512
@@ -70,11 +77,14 @@ class _Search:
         self._gpu, self._problem, self._track = gpu, request.problem, track
         self._field = Field(gpu.device_class, request)
         self._reach = REACH[request.effort]
+        self._is_heavy = self._problem.m >= _HEAVY_ROWS * max(self._problem.groups, 1)
         self._budget_s = math.inf if request.budget_s is None else request.budget_s
         self._errors: dict[LaunchSpec, float | None] = {}
         """Of the contenders: those that may win, and have been right so far."""
         self._checked_in_range: set[LaunchSpec] = set()
         self._baseline: list[LaunchSpec] = []
+        self._sprint_lags: dict[LaunchSpec, float] = {}
+        """Of the finalists that may not win, since they lost to the default in a burst."""
 
     def run(self) -> TuneResult:
         field = self._field
@@ -90,8 +100,11 @@ class _Search:
 
         finalists = self._contenders(timings)
         for spec, timing in finalists.items():
-            field.note(spec, Fate.FINALIST, timing=timing)
-        best = winner(finalists, field.incumbent)
+            lag = self._sprint_lags.get(spec)
+            reason = f"{lag:.1%} slower than the cuBLAS default on a rested GPU" if lag else ""
+            field.note(spec, Fate.FINALIST, reason, timing)
+        eligible = {s: timing for s, timing in finalists.items() if s not in self._sprint_lags}
+        best = winner(eligible or finalists, field.incumbent)
         return TuneResult(
             problem=self._problem,
             spec=best,
@@ -112,6 +125,7 @@ class _Search:
                 self._admit(self._next_shortlist())
             finalists = self._heats()
             if self._right_in_range(finalists):
+                self._sprint_lags = self._sprint(finalists)
                 timings = self._race([*finalists, *self._baseline], self._final_criterion())
                 if self._contenders(timings):
                     return timings
@@ -180,10 +194,17 @@ class _Search:
                         self._disqualify(spec, rejection.fate, f"at m = {m}: {rejection}")
         return bool(specs) and all(spec in self._errors for spec in specs)
 
+    def _sprint(self, finalists: Sequence[LaunchSpec]) -> dict[LaunchSpec, float]:
+        at_stake = self._is_heavy and self._reach.heavy_final_s and DEFAULT_SPEC in finalists
+        if not at_stake or self._elapsed_s > self._budget_s / 2:
+            return {}
+        self._track.rest()
+        return behind_default(self._race(finalists, _SPRINT))
+
     def _final_criterion(self) -> StoppingCriterion:
         rounds = self._reach.final_rounds
         enough: StoppingCriterion = ConfidenceInterval(0.95, _FINAL_PRECISION, rounds)
-        if self._problem.m >= _HEAVY_ROWS * max(self._problem.groups, 1):
+        if self._is_heavy:
             enough = TimeBudget(self._reach.heavy_final_s, min_samples=rounds)
         if math.isinf(self._budget_s):
             return enough

@@ -26,6 +26,9 @@ class ScriptedGpu:
         self.library = [DEFAULT_SPEC, HEURISTIC]
         self.noise = 0.0
         self.slowdown_per_race = 0.0
+        self.rested_us = {}
+        """What some specs take instead, in the race after a rest."""
+        self._rested = False
         self.fates = {}
         """By spec and m, where None stands for the problem's own."""
         self.uncapturable = set()
@@ -51,10 +54,15 @@ class ScriptedGpu:
         assert all((spec, None) in self.checks for spec in specs), "raced before it ran alone"
         self.criterion = criterion
         factor = 1 + self.slowdown_per_race * len(self.races)
-        times_us = {s: self.times_us[s] * factor for s in specs if s not in self.uncapturable}
+        now_us = self.times_us | (self.rested_us if self._rested else {})
+        self._rested = False
+        times_us = {s: now_us[s] * factor for s in specs if s not in self.uncapturable}
         spread = (1, 1 - self.noise, 1 + self.noise)
         self.races.append({s: Timing(*(t * x for x in spread), 3) for s, t in times_us.items()})
         return self.races[-1]
+
+    def rest(self):
+        self._rested = True
 
     def conditions(self):
         return Conditions(disturbance=self.disturbances.pop(0) if self.disturbances else "")

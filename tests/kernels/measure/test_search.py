@@ -187,6 +187,20 @@ def test_a_heavy_final_outlasts_the_burst_unless_the_budget_is_spent(m, budget_s
     assert gpu.criterion.satisfied([1.0] * 15, elapsed_s=0.5)
 
 
+@pytest.mark.parametrize(("m", "wins"), [(64, True), (1024, False)])
+def test_a_heavy_kernel_that_loses_to_the_default_in_a_burst_does_not_win(m, wins):
+    gpu = ScriptedGpu(PROBLEM.with_m(m))
+    fastest = gpu.ranked[0]
+    gpu.times_us[fastest] *= 0.98
+    gpu.rested_us[fastest] = 1.03 * gpu.times_us[DEFAULT_SPEC]
+    result = tune(gpu, TuneRequest(problem=PROBLEM.with_m(m)))
+    assert (result.spec == fastest) is wins
+    if not wins:
+        assert result.spec != DEFAULT_SPEC
+        assert result.runners_up[0].spec == fastest
+        assert result.runners_up[0].reason.startswith("3.0% slower than the cuBLAS default")
+
+
 def test_no_budget_at_all_still_gives_a_verified_winner(gpu):
     result = search(gpu, budget_s=0)
     assert tried(gpu) == [DEFAULT_SPEC, gpu.ranked[0]]

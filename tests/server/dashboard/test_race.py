@@ -29,3 +29,12 @@ def test_a_winner_that_was_not_the_fastest_is_explained(database, start):
     _, page = get(start(database.url) + problem_page(PROBLEM))
     assert "took 0.5% less, which counts as a tie" in page
     assert "Only some families were allowed to win" in page
+
+
+def test_a_faster_kernel_that_was_ruled_out_is_no_tie(database, start):
+    faster = Candidate(portable_specs()[1], Fate.FINALIST, "slower when rested", timing=timing(9))
+    with database.write() as connection:
+        record_result(connection, H100, OLD, replace(tune_result(time_us=10), runners_up=(faster,)))
+    _, page = get(start(database.url) + problem_page(PROBLEM))
+    assert "ruled out: slower when rested" in page
+    assert "counts as a tie" not in page

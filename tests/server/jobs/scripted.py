@@ -123,6 +123,9 @@ class ScriptedTrack:
         times = {spec: self.gpu.kernel_us * (2 if spec == DEFAULT_SPEC else 1) for spec in specs}
         return {spec: Timing(time_us, time_us, time_us, 10) for spec, time_us in times.items()}
 
+    def rest(self):
+        pass
+
     def conditions(self):
         if self.action == "crowded":
             return Conditions(other_processes=1, disturbance="another process was running")
