@@ -95,7 +95,7 @@ class TuneResult:
     error: float | None
     """The worst element's error as a share of its tolerance; None on replay."""
     runners_up: tuple[Candidate, ...]
-    """Verified, fastest first. The best cuBLASLt candidate is always among them."""
+    """Verified, in the order to fall back on. The best cuBLASLt candidate is always among them."""
     candidates: tuple[Candidate, ...]
     """Everything considered, the winner included."""
     fingerprint: str

@@ -173,8 +173,9 @@ class _CudaTrack:
         steady = without_drift(list(timed.values()))
         return {spec: each.timing for spec, each in zip(timed, steady, strict=True)}
 
-    def rest(self) -> None:
+    def rest(self) -> bool:
         time.sleep(_REST_S)
+        return True
 
     def conditions(self) -> Conditions:
         return self._gpu.monitor.read()

@@ -51,8 +51,8 @@ class Track(Protocol):
         One that cannot be captured in a graph gets no timing.
         """
 
-    def rest(self) -> None:
-        """Leave the GPU idle until its clock has recovered from the power cap."""
+    def rest(self) -> bool:
+        """Idle until the clock has recovered from the power cap. A recording cannot: False."""
 
     def conditions(self) -> Conditions:
         """The state of the GPU during the last race."""

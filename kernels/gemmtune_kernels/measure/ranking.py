@@ -10,7 +10,7 @@ _SMALLEST_NOISE = 0.002
 """Two runs differ by this much even where the samples within each agree."""
 _WIDEST_TIE = 0.005
 _WIDEST_INCUMBENT_TIE = 0.015
-"""However noisy a final is, nothing ties that is slower than the fastest by more than these."""
+"""However noisy a race is, nothing ties that is slower by more than these."""
 _LEAST_GAIN_OVER_DEFAULT = 0.01
 """A smaller lead, however clear in a race, comes and goes with the data and the graph round it."""
 
@@ -37,10 +37,13 @@ def front_runners(
 
 
 def behind_default(timings: Mapping[LaunchSpec, Timing]) -> dict[LaunchSpec, float]:
-    """Those that do not even tie with the cuBLAS default, and the share by which each lags."""
+    """Those that lose to the cuBLAS default by more than the noise, and the share by which."""
     default = timings.get(cublaslt.DEFAULT_SPEC)
-    lags = {s: t.median_us / default.median_us - 1 for s, t in timings.items()} if default else {}
-    return {spec: lag for spec, lag in lags.items() if lag > _WIDEST_TIE}
+    return {
+        spec: _lag(timing, default)
+        for spec, timing in timings.items()
+        if default and not _ties(timing, default, _WIDEST_INCUMBENT_TIE)
+    }
 
 
 def winner(timings: Mapping[LaunchSpec, Timing], incumbent: LaunchSpec | None) -> LaunchSpec:
@@ -50,16 +53,19 @@ def winner(timings: Mapping[LaunchSpec, Timing], incumbent: LaunchSpec | None) -
     of cuBLAS and can overlap.
     """
     fastest = timings[fastest_first(timings)[0]]
-
-    def ties(spec: LaunchSpec, widest: float) -> bool:
-        lag = timings[spec].median_us / fastest.median_us - 1
-        overlaps = timings[spec].low_us <= fastest.high_us
-        return lag <= _SMALLEST_NOISE or (overlaps and lag <= widest)
-
-    if incumbent and incumbent in timings and ties(incumbent, _WIDEST_INCUMBENT_TIE):
+    if incumbent and (its := timings.get(incumbent)) and _ties(its, fastest, _WIDEST_INCUMBENT_TIE):
         return incumbent
     default = timings.get(cublaslt.DEFAULT_SPEC)
-    if default and default.median_us < fastest.median_us * (1 + _LEAST_GAIN_OVER_DEFAULT):
+    if default and _lag(default, fastest) < _LEAST_GAIN_OVER_DEFAULT:
         return cublaslt.DEFAULT_SPEC
-    tied = (spec for spec in timings if ties(spec, _WIDEST_TIE))
+    tied = (spec for spec, timing in timings.items() if _ties(timing, fastest, _WIDEST_TIE))
     return min(tied, key=lambda spec: (is_library(spec), spec))
+
+
+def _ties(timing: Timing, rival: Timing, widest: float) -> bool:
+    lag, overlaps = _lag(timing, rival), timing.low_us <= rival.high_us
+    return lag <= _SMALLEST_NOISE or (overlaps and lag <= widest)
+
+
+def _lag(timing: Timing, rival: Timing) -> float:
+    return timing.median_us / rival.median_us - 1

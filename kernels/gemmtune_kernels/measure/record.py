@@ -69,8 +69,8 @@ class _Tap:
         self.races.append(self._track.race(specs, criterion))
         return self.races[-1]
 
-    def rest(self) -> None:
-        self._track.rest()
+    def rest(self) -> bool:
+        return self._track.rest()
 
     def conditions(self) -> Conditions:
         return self._track.conditions()

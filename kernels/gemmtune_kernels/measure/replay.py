@@ -70,8 +70,8 @@ class _ReplayTrack:
     ) -> dict[LaunchSpec, Timing]:
         return {spec: self._timings[spec] for spec in specs}
 
-    def rest(self) -> None:
-        pass
+    def rest(self) -> bool:
+        return False
 
     def conditions(self) -> Conditions:
         return Conditions()

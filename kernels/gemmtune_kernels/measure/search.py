@@ -105,13 +105,14 @@ class _Search:
             field.note(spec, Fate.FINALIST, reason, timing)
         eligible = {s: timing for s, timing in finalists.items() if s not in self._sprint_lags}
         best = winner(eligible or finalists, field.incumbent)
+        ranked = sorted(fastest_first(finalists), key=lambda spec: spec not in eligible)
         return TuneResult(
             problem=self._problem,
             spec=best,
             timing=finalists[best],
             baseline=timings.get(DEFAULT_SPEC),
             error=self._errors[best],
-            runners_up=tuple(field.candidates[s] for s in fastest_first(finalists) if s != best),
+            runners_up=tuple(field.candidates[spec] for spec in ranked if spec != best),
             candidates=tuple(field.candidates.values()),
             fingerprint=dict(self._gpu.environment.fingerprints)[best.family],
             conditions=conditions,
@@ -126,6 +127,7 @@ class _Search:
             finalists = self._heats()
             if self._right_in_range(finalists):
                 self._sprint_lags = self._sprint(finalists)
+                finalists = [spec for spec in finalists if spec in self._errors]
                 timings = self._race([*finalists, *self._baseline], self._final_criterion())
                 if self._contenders(timings):
                     return timings
@@ -198,8 +200,7 @@ class _Search:
         at_stake = self._is_heavy and self._reach.heavy_final_s and DEFAULT_SPEC in finalists
         if not at_stake or self._elapsed_s > self._budget_s / 2:
             return {}
-        self._track.rest()
-        return behind_default(self._race(finalists, _SPRINT))
+        return behind_default(self._race(finalists, _SPRINT)) if self._track.rest() else {}
 
     def _final_criterion(self) -> StoppingCriterion:
         rounds = self._reach.final_rounds

@@ -63,6 +63,7 @@ class ScriptedGpu:
 
     def rest(self):
         self._rested = True
+        return True
 
     def conditions(self):
         return Conditions(disturbance=self.disturbances.pop(0) if self.disturbances else "")

@@ -59,6 +59,13 @@ def test_the_packaged_recording_still_matches_the_kernels(name):
         assert families > {"cublaslt"}, problem
 
 
+def test_a_replay_says_nothing_of_a_rested_gpu():
+    gpu = ReplayGpu("h100")
+    heavy = [problem for problem in gpu.recording.races if problem.m == 4096]
+    results = [tune(gpu, TuneRequest(problem=problem)) for problem in heavy]
+    assert {other.reason for result in results for other in result.runners_up} == {""}
+
+
 def test_replaying_needs_neither_cupy_nor_numpy():
     code = (
         "import sys, gemmtune_kernels.measure.replay, gemmtune_kernels.measure.search\n"

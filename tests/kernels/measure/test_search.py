@@ -197,8 +197,19 @@ def test_a_heavy_kernel_that_loses_to_the_default_in_a_burst_does_not_win(m, win
     assert (result.spec == fastest) is wins
     if not wins:
         assert result.spec != DEFAULT_SPEC
-        assert result.runners_up[0].spec == fastest
-        assert result.runners_up[0].reason.startswith("3.0% slower than the cuBLAS default")
+        assert result.runners_up[-1].spec == fastest
+        assert result.runners_up[-1].reason.startswith("3.0% slower than the cuBLAS default")
+
+
+@pytest.mark.parametrize(
+    ("lag", "noise", "wins"), [(0.01, 0.0, False), (0.01, 0.01, True), (0.03, 0.05, False)]
+)
+def test_noise_excuses_only_a_small_lag_in_a_burst(lag, noise, wins):
+    gpu = ScriptedGpu(PROBLEM.with_m(1024))
+    fastest, gpu.noise = gpu.ranked[0], noise
+    gpu.times_us[fastest] *= 0.98
+    gpu.rested_us[fastest] = (1 + lag) * gpu.times_us[DEFAULT_SPEC]
+    assert (tune(gpu, TuneRequest(problem=PROBLEM.with_m(1024))).spec == fastest) is wins
 
 
 def test_no_budget_at_all_still_gives_a_verified_winner(gpu):

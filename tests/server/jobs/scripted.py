@@ -124,7 +124,7 @@ class ScriptedTrack:
         return {spec: Timing(time_us, time_us, time_us, 10) for spec, time_us in times.items()}
 
     def rest(self):
-        pass
+        return False
 
     def conditions(self):
         if self.action == "crowded":
