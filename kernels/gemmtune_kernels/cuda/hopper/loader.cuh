@@ -24,6 +24,7 @@ class Loader {
         tokens_(token_map, args, tile),
         scales_(token_map, args, tile),
         bytes_(weights_.requested_bytes() + tokens_.requested_bytes() + scales_.requested_bytes()),
+        drives_tma_(kCopyThreads == 0 || warp_index() % 4 == kLoaderThreads / kWarpThreads - 1),
         copies_(loader_thread() < copying_threads(args)) {}
 
   // Each of these reports to a stage's barrier, and so does the thread that drives TMA.
@@ -38,7 +39,7 @@ class Loader {
     if (!kGrouped && args.starts_early) {
 #pragma unroll 1
       for (; step < steps.end && ring.on_first_lap(); ++step, ring.advance()) {
-        if (drives_tma()) open_stage(ring, step);
+        if (drives_tma_ && ptx::elect_one()) open_stage(ring, step);
       }
     }
     ptx::wait_for_previous_kernel();
@@ -49,7 +50,8 @@ class Loader {
 #pragma unroll 1
     for (int step = steps.begin; step < steps.end; ++step, ring.advance()) {
       ring.wait_until_empty();
-      if (drives_tma()) {
+      // Hide the election behind a call, and the compiler wraps each request in a loop over lanes.
+      if (drives_tma_ && ptx::elect_one()) {
         if (step >= first_unopened) open_stage(ring, step);
         tokens_.request(ring.tokens(), step, ring.full_barrier());
         scales_.request(ring.scales(), step, ring.full_barrier());
@@ -75,11 +77,6 @@ class Loader {
   }
 
  private:
-  static DEVICE bool drives_tma() {
-    const bool last_warp = warp_index() % 4 == kLoaderThreads / kWarpThreads - 1;
-    return (kCopyThreads == 0 || last_warp) && ptx::elect_one();
-  }
-
   // Announces all of a stage's bytes, and asks for the weights among them.
   DEVICE void open_stage(const Ring& ring, int step) const {
     ptx::arrive_expecting(ring.full_barrier(), bytes_);
@@ -90,5 +87,5 @@ class Loader {
   TokenSource tokens_;
   ScaleSource scales_;
   int bytes_;
-  bool copies_;
+  bool drives_tma_, copies_;
 };
