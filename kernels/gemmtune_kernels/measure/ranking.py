@@ -11,7 +11,7 @@ _SMALLEST_NOISE = 0.002
 _WIDEST_TIE = 0.005
 _WIDEST_INCUMBENT_TIE = 0.015
 """However noisy a race is, nothing ties that is slower by more than these."""
-_LEAST_GAIN_OVER_DEFAULT = 0.01
+_LASTING_LEAD = 0.01
 """A smaller lead, however clear in a race, comes and goes with the data and the graph round it."""
 
 
@@ -37,12 +37,12 @@ def front_runners(
 
 
 def behind_default(timings: Mapping[LaunchSpec, Timing]) -> dict[LaunchSpec, float]:
-    """Those that lose to the cuBLAS default by more than the noise, and the share by which."""
+    """Those over which the cuBLAS default has a lasting lead, and the share by which."""
     default = timings.get(cublaslt.DEFAULT_SPEC)
     return {
         spec: _lag(timing, default)
         for spec, timing in timings.items()
-        if default and not _ties(timing, default, _WIDEST_INCUMBENT_TIE)
+        if default and _lag(timing, default) > _LASTING_LEAD
     }
 
 
@@ -56,7 +56,7 @@ def winner(timings: Mapping[LaunchSpec, Timing], incumbent: LaunchSpec | None) -
     if incumbent and (its := timings.get(incumbent)) and _ties(its, fastest, _WIDEST_INCUMBENT_TIE):
         return incumbent
     default = timings.get(cublaslt.DEFAULT_SPEC)
-    if default and _lag(default, fastest) < _LEAST_GAIN_OVER_DEFAULT:
+    if default and _lag(default, fastest) < _LASTING_LEAD:
         return cublaslt.DEFAULT_SPEC
     tied = (spec for spec, timing in timings.items() if _ties(timing, fastest, _WIDEST_TIE))
     return min(tied, key=lambda spec: (is_library(spec), spec))

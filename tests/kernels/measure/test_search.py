@@ -201,12 +201,10 @@ def test_a_heavy_kernel_that_loses_to_the_default_in_a_burst_does_not_win(m, win
         assert result.runners_up[-1].reason.startswith("3.0% slower than the cuBLAS default")
 
 
-@pytest.mark.parametrize(
-    ("lag", "noise", "wins"), [(0.01, 0.0, False), (0.01, 0.01, True), (0.03, 0.05, False)]
-)
-def test_noise_excuses_only_a_small_lag_in_a_burst(lag, noise, wins):
+@pytest.mark.parametrize(("lag", "wins"), [(0.007, True), (0.013, False)])
+def test_a_lag_of_under_a_percent_in_a_burst_is_excused(lag, wins):
     gpu = ScriptedGpu(PROBLEM.with_m(1024))
-    fastest, gpu.noise = gpu.ranked[0], noise
+    fastest = gpu.ranked[0]
     gpu.times_us[fastest] *= 0.98
     gpu.rested_us[fastest] = (1 + lag) * gpu.times_us[DEFAULT_SPEC]
     assert (tune(gpu, TuneRequest(problem=PROBLEM.with_m(1024))).spec == fastest) is wins
