@@ -44,8 +44,10 @@ PAGES = (
     "/results?sort=time&order=asc&after=500",
     "/results?sort=shape&m=16&dtype=bf16",
     "/results?sort=speedup&n=4096&k=4096",
-    "/results?sort=speedup&family=cublaslt",  # These two match nothing, which is the worst case.
+    "/results?sort=speedup&family=cublaslt",  # These four match nothing, which is the worst case.
     "/results?show=stale",
+    "/results?show=stale&sort=time",
+    "/results?show=stale&sort=speedup",
     "/results.csv?n=4096",
     "/layers",
     "/problem?" + urlencode({"device": DEVICE.name, "key": ONE.key, "m": ONE.m}),

@@ -17,7 +17,9 @@ _RESULT_INDEXES = {
     "results_by_age": f"created_at, id, {_FILTERS}, m, n, k",
     "results_by_shape": f"n, k, m, id, {_FILTERS}",
     "results_by_time": f"time_us, id, {_FILTERS}, m, n, k",
-    "results_by_speedup": f"coalesce(baseline_us / time_us, 1), id, {_FILTERS}, m, n, k",
+    "results_by_speedup": (
+        f"coalesce(baseline_us / time_us, 1), id, {_FILTERS}, m, n, k, time_us, baseline_us"
+    ),
 }
 
 

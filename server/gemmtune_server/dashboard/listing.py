@@ -61,7 +61,13 @@ class Listing:
     """The id of the last result of the page before."""
 
     def rows(self, connection: sa.Connection, limit: int) -> Sequence[Row]:
-        return connection.execute(self.ordered(connection).limit(limit)).all()
+        on_page = results.c.id.in_(self.ids(connection).limit(limit).correlate(None))
+        everything = Listing(show=Show.ALL, sort=self.sort, descending=self.descending)
+        return connection.execute(everything.ordered(connection).where(on_page)).all()
+
+    def ids(self, connection: sa.Connection) -> sa.Select[int]:
+        """Asked for more, PostgreSQL would fetch the long row of every result that it skips."""
+        return self.ordered(connection).with_only_columns(results.c.id)
 
     def ordered(self, connection: sa.Connection) -> Select:
         order = RESULT_ORDERS[self.sort]

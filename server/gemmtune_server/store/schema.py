@@ -99,7 +99,9 @@ RESULT_ORDERS: dict[str, tuple[sa.ColumnElement[Any], ...]] = {
 
 for _name, _order in RESULT_ORDERS.items():
     _filters = results.c["device_class", "dtype", "family", "fingerprint", "m", "n", "k"]
-    sa.Index(f"results_by_{_name}", *dict.fromkeys((*_order, *_filters)))
+    # PostgreSQL reads an index on an expression alone only if it also holds the operands.
+    _operands = results.c["time_us", "baseline_us"] if _name == "speedup" else ()
+    sa.Index(f"results_by_{_name}", *dict.fromkeys((*_order, *_filters, *_operands)))
 
 bests = _history(
     "bests",

@@ -77,10 +77,20 @@ def test_pages_in_every_order_hold_each_result_once(database):
 def test_sqlite_reads_a_page_in_order_from_an_index(sqlite_url, filters):
     with Database.open(sqlite_url) as database, database.read() as connection:
         for sort in Sort:
-            query = Listing(sort=sort, **filters).ordered(connection).limit(50)
+            query = Listing(sort=sort, **filters).ids(connection).limit(50)
             text = query.compile(connection, compile_kwargs={"literal_binds": True})
             plan = str(connection.execute(sa.text(f"EXPLAIN QUERY PLAN {text}")).all())
             assert f"results_by_{sort}" in plan and "TEMP B-TREE" not in plan
+
+
+@pytest.mark.parametrize("sort", Sort)
+def test_postgresql_can_skip_results_without_fetching_them(postgres_url, sort):
+    with Database.open(postgres_url) as database, database.read() as connection:
+        query = Listing(show=Show.ALL, sort=sort, family="portable").ids(connection).limit(50)
+        text = query.compile(connection, compile_kwargs={"literal_binds": True})
+        connection.exec_driver_sql("SET LOCAL enable_sort = off")  # The table is empty.
+        plan = str(connection.execute(sa.text(f"EXPLAIN {text}")).all())
+    assert f"Index Only Scan Backward using results_by_{sort}" in plan
 
 
 def test_csv_comes_in_chunks_and_keeps_text_inert(database, monkeypatch):
