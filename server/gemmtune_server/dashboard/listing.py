@@ -1,7 +1,7 @@
 """Choosing and ordering results.
 
 Each order has an index that also holds every column that can be filtered on. A page therefore
-costs at most one pass over a narrow index, and never a sort.
+costs at most one pass over a narrow index, and sorts no rows but its own.
 """
 
 from collections.abc import Sequence
