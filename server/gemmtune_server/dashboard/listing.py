@@ -61,13 +61,10 @@ class Listing:
     """The id of the last result of the page before."""
 
     def rows(self, connection: sa.Connection, limit: int) -> Sequence[Row]:
-        on_page = results.c.id.in_(self.ids(connection).limit(limit).correlate(None))
-        everything = Listing(show=Show.ALL, sort=self.sort, descending=self.descending)
-        return connection.execute(everything.ordered(connection).where(on_page)).all()
-
-    def ids(self, connection: sa.Connection) -> sa.Select[int]:
-        """Asked for more, PostgreSQL would fetch the long row of every result that it skips."""
-        return self.ordered(connection).with_only_columns(results.c.id)
+        query = self.ordered(connection)
+        on_page = results.c.id.in_(only_ids(query).limit(limit).correlate(None))
+        page = sa.select(*query.selected_columns).where(on_page)
+        return connection.execute(self._sorted(page)).all()
 
     def ordered(self, connection: sa.Connection) -> Select:
         order = RESULT_ORDERS[self.sort]
@@ -80,7 +77,7 @@ class Listing:
                 query = query.where(
                     beyond(sa.tuple_(*order), tuple(last)), reached(order[0], last[0])
                 )
-        return query.order_by(*(term.desc() if self.descending else term for term in order))
+        return self._sorted(query)
 
     def unordered(self, connection: sa.Connection) -> Select:
         newest = rollouts.newest_environments(connection)
@@ -122,6 +119,15 @@ class Listing:
         if self.show is not Show.ALL:
             query = query.where(serves.correlate(results).scalar_subquery() > 0)
         return query
+
+    def _sorted(self, query: Select) -> Select:
+        order = RESULT_ORDERS[self.sort]
+        return query.order_by(*(term.desc() if self.descending else term for term in order))
+
+
+def only_ids(query: Select) -> sa.Select[int]:
+    """Asked for more, PostgreSQL would fetch the long row of every result that it skips."""
+    return query.with_only_columns(results.c.id)
 
 
 def layer_keys(connection: sa.Connection, device: str, after: str, limit: int) -> Sequence[str]:

@@ -11,7 +11,7 @@ from gemmtune_kernels.measure.routing import Routing, group_offsets
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Fate
 from gemmtune_server.dashboard import spreadsheet
-from gemmtune_server.dashboard.listing import Listing, Show, Sort
+from gemmtune_server.dashboard.listing import Listing, Show, Sort, only_ids
 from gemmtune_server.dashboard.plots import layer_plot, roofline_plot, speedup_plot
 from gemmtune_server.dashboard.recent import Recent
 from gemmtune_server.dashboard.survey import take_survey
@@ -77,7 +77,7 @@ def test_pages_in_every_order_hold_each_result_once(database):
 def test_sqlite_reads_a_page_in_order_from_an_index(sqlite_url, filters):
     with Database.open(sqlite_url) as database, database.read() as connection:
         for sort in Sort:
-            query = Listing(sort=sort, **filters).ids(connection).limit(50)
+            query = only_ids(Listing(sort=sort, **filters).ordered(connection)).limit(50)
             text = query.compile(connection, compile_kwargs={"literal_binds": True})
             plan = str(connection.execute(sa.text(f"EXPLAIN QUERY PLAN {text}")).all())
             assert f"results_by_{sort}" in plan and "TEMP B-TREE" not in plan
@@ -86,7 +86,8 @@ def test_sqlite_reads_a_page_in_order_from_an_index(sqlite_url, filters):
 @pytest.mark.parametrize("sort", Sort)
 def test_postgresql_can_skip_results_without_fetching_them(postgres_url, sort):
     with Database.open(postgres_url) as database, database.read() as connection:
-        query = Listing(show=Show.ALL, sort=sort, family="portable").ids(connection).limit(50)
+        listing = Listing(show=Show.ALL, sort=sort, family="portable")
+        query = only_ids(listing.ordered(connection)).limit(50)
         text = query.compile(connection, compile_kwargs={"literal_binds": True})
         connection.exec_driver_sql("SET LOCAL enable_sort = off")  # The table is empty.
         plan = str(connection.execute(sa.text(f"EXPLAIN {text}")).all())
