@@ -61,6 +61,24 @@ class Target:
             return False
         raise BadOptions("give either --server or --db, not both")
 
+    def arguments(self) -> list[str]:
+        """The options by which another command gets here, but for any token or password."""
+        if self.remote:
+            words = ["--server", str(self.server), *(["--tls"] if self.tls else [])]
+            files = {
+                "--tls-ca": self.tls_ca,
+                "--client-cert": self.client_cert,
+                "--client-key": self.client_key,
+            }
+            for flag, file in files.items():
+                words += [flag, str(file.absolute())] if file else []
+            return words
+        if not self.db or self.db == os.environ.get("GEMMTUNE_DB"):
+            return []  # An option would outrank the variable, and lose the password in it.
+        from gemmtune_server.store.database import Database
+
+        return ["--db", str(Database(self.db))]
+
     def device_or_replayed(self, device: str | None) -> str:
         """A replay stands in for its card. Empty where the choice is left to the service."""
         if self.replay:

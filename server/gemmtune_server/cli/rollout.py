@@ -1,6 +1,7 @@
 """`gemmtune diff` and `gemmtune restore`: judge an upgrade, and take it back."""
 
 import re
+import shlex
 from typing import Annotated
 
 import typer
@@ -68,9 +69,12 @@ def restore(
     if as_json:
         output.print_json(restored)
     else:
+        undo = ["gemmtune", "restore", str(decode_revision(restored.previous_revision))]
+        if request.device:
+            undo += ["--device", request.device]
         output.say(
             f"Changed {output.plural(restored.changed_bests, 'best')}. "
-            f"To undo: gemmtune restore {decode_revision(restored.previous_revision)}"
+            f"To undo: {shlex.join(undo + target.arguments())}"
         )
 
 

@@ -61,9 +61,9 @@ class Database:
         self.close()
 
     def __str__(self) -> str:
-        """Without the password, wherever in the URL it was given."""
+        """A URL that `--db` takes, without the password, wherever in it that was given."""
         url = self.engine.url.difference_update_query(["password", "sslpassword"])
-        return url.render_as_string(hide_password=True)
+        return url._replace(password=None).render_as_string()
 
     def _prepare(self) -> None:
         path = Path(self.engine.url.database or "")

@@ -5,6 +5,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import typer
@@ -118,6 +119,16 @@ def test_a_commands_own_service_admits_nobody_else(tmp_path):
         stranger = Client(own.service.address, device="h100", cache_dir=False)
         with stranger, pytest.raises(ServiceError, match="bearer token"):
             stranger.job(1).cancel()
+
+
+def test_repeated_options_keep_tls_and_leave_out_passwords(monkeypatch):
+    secured = Target(server="api:1", token="hunter2", tls=True, tls_ca=Path("/ca.pem"))
+    assert secured.arguments() == ["--server", "api:1", "--tls", "--tls-ca", "/ca.pem"]
+
+    url = "postgresql://me:hunter2@db/fleet?password=hunter2"
+    assert Target(db=url).arguments() == ["--db", "postgresql+psycopg://me@db/fleet"]
+    monkeypatch.setenv("GEMMTUNE_DB", url)
+    assert Target(db=url).arguments() == []
 
 
 def test_a_job_is_said_to_wait_even_if_the_workers_cannot_be_listed(capsys, monkeypatch):

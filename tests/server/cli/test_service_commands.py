@@ -1,12 +1,15 @@
 """The commands, end to end, against a service that replays a recording."""
 
 import json
+import shlex
 from datetime import UTC, datetime
 
 import pytest
 
 from gemmtune_kernels.measure.replay import packaged_recordings
 from gemmtune_kernels.spec import LaunchSpec
+from gemmtune_server.store.database import Database
+from tests.server.samples import H100, H200, record
 
 
 def test_tune_then_best_and_explain(remote):
@@ -102,6 +105,28 @@ def test_diff_finds_a_slow_down_and_restore_takes_it_back(remote, gemmtune, tmp_
     assert gemmtune(f"diff {before} --threshold 60 --json").json == []
     assert gemmtune(f"restore {before} --json").json["changed_bests"] == 1
     assert gemmtune(f"best {shape} --json").json["time_us"] == time_us
+
+
+def undo_arguments(outcome):
+    return shlex.split(outcome.out.partition("To undo: gemmtune ")[2])
+
+
+def test_the_printed_undo_keeps_to_its_database_and_device(gemmtune, tmp_path):
+    path = tmp_path / "the fleet's.db"
+    with Database.open(path) as database:
+        record(database, device=H100)
+        undo = undo_arguments(gemmtune("restore 0 --device h100 --db", path))
+        record(database, device=H200)
+    assert gemmtune("", *undo).code == 0
+    for device in ("h100", "h200"):
+        answer = gemmtune(f"best 16x4096x4096 --json --device {device} --db", path).json
+        assert answer["source"] == "measured"
+
+
+def test_the_printed_undo_names_the_service_but_no_token(gemmtune, replay_service):
+    server = f"--server {replay_service.address}"
+    undo = undo_arguments(gemmtune(f"restore 0 --device a10 {server} --token hunter2"))
+    assert undo[2:] == f"--device a10 {server}".split()
 
 
 def test_nothing_is_stale_under_the_worker_that_tuned_it(remote):
