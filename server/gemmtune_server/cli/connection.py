@@ -127,6 +127,14 @@ def database_url(given: str | None) -> str:
     return given or default_url()
 
 
+def require_existing(db: str | None) -> None:
+    """For commands to which a wrong path must not look like an empty database."""
+    from gemmtune_server.store.database import Database
+
+    with Database(database_url(db)) as database:
+        database.require_existing()
+
+
 def worker_gpus(replay: str | None, *, optional: bool = True) -> "list[GpuSlot]":
     from gemmtune_server.jobs.gpus import local_gpus, replay_gpu
 

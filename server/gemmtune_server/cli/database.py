@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gemmtune_server.cli.connection import database_url
-from gemmtune_server.cli.options import BadOptions, Db, Json, option
+from gemmtune_server.cli.connection import database_url, require_existing
+from gemmtune_server.cli.options import Db, Json, option
 from gemmtune_server.cli.output import print_json, say
 
 if TYPE_CHECKING:
@@ -54,7 +54,8 @@ def prune(
         deleted = maintenance.prune(database, older_than)._asdict()
         deleted["jobs"] = prune_jobs(database, older_than)
     counts = ", ".join(f"{name} {count:,}" for name, count in deleted.items())
-    _report(as_json, deleted, f"Rows deleted: {counts}.")
+    document = {"database": str(database), **deleted}
+    _report(as_json, document, f"Rows deleted from {database}: {counts}.")
 
 
 def new_epoch(db: Db = None, as_json: Json = False) -> None:
@@ -80,20 +81,6 @@ def _opened(db: str | None, *, create: bool = False) -> "Iterator[Database]":
             yield database
         except OUTAGES as error:
             raise DatabaseUnavailable(f"{database}: {describe(error)}") from None
-
-
-def require_existing(db: str | None) -> None:
-    """For commands to which a misspelt path must not look like an empty database."""
-    from gemmtune_server.store.database import Database
-
-    if missing := missing_file(Database(database_url(db))):
-        raise BadOptions(f"there is no database at {missing}")
-
-
-def missing_file(database: "Database") -> Path | None:
-    """The SQLite file, if merely opening the database would create it."""
-    path = Path(database.engine.url.database or "")
-    return path if database.is_sqlite and not path.exists() else None
 
 
 def _report(as_json: bool, document: object, line: str) -> None:

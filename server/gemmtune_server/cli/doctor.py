@@ -12,7 +12,6 @@ from gemmtune_kernels.errors import GemmtuneError, NoGpu
 from gemmtune_kernels.problem import Problem
 from gemmtune_server.cli import output
 from gemmtune_server.cli.connection import Target, database_url
-from gemmtune_server.cli.database import missing_file
 from gemmtune_server.cli.launch_check import launch_and_check
 from gemmtune_server.cli.options import Json
 from gemmtune_server.cli.progress import served_devices
@@ -106,7 +105,7 @@ def _database(url: str | None) -> str:
     from gemmtune_server.store.errors import DatabaseUnavailable
 
     with Database(database_url(url)) as database:
-        if missing_file(database):
+        if database.is_missing:
             return f"{database} will be made on first use"
         try:
             with database.read() as connection:

@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gemmtune_server.cli.connection import Target
-from gemmtune_server.cli.database import require_existing
+from gemmtune_server.cli.connection import Target, require_existing
 from gemmtune_server.cli.options import Device, Json
 from gemmtune_server.cli.output import plural, print_json, say
 

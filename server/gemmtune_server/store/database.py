@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from gemmtune_server.store import migrate, revisions
-from gemmtune_server.store.errors import DatabaseUnavailable, InvalidDatabase
+from gemmtune_server.store.errors import DatabaseUnavailable, InvalidDatabase, NoDatabase
 
 OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError)
 """What a transaction raises while the database is down or overloaded. A later one may work."""
@@ -44,6 +44,25 @@ class Database:
             raise
         return database
 
+    @property
+    def is_missing(self) -> bool:
+        """Whether it is an SQLite file that merely connecting would create."""
+        return self.is_sqlite and not self.file.exists()
+
+    @property
+    def file(self) -> Path:
+        """Of an SQLite database."""
+        return Path(self.engine.url.database or "")
+
+    def require_existing(self) -> None:
+        """Raise, having changed nothing, unless gemmtune has used this database before."""
+        with self._explaining_failure():
+            if self.is_missing:
+                raise NoDatabase(f"there is no database at {self.file}")
+            with self.read() as connection:
+                if not migrate.has_schema(connection):
+                    raise NoDatabase(f"{self} has no gemmtune schema")
+
     def read(self) -> sa.Connection:
         return self.engine.connect()
 
@@ -66,14 +85,13 @@ class Database:
         return url._replace(password=None).render_as_string()
 
     def _prepare(self) -> None:
-        path = Path(self.engine.url.database or "")
         if self.is_sqlite:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            self.file.parent.mkdir(parents=True, exist_ok=True)
         with self.read() as connection:
             outdated = migrate.is_outdated(connection)  # Refuses before anything is written.
             ready = not outdated and revisions.current(connection).epoch
         if self.is_sqlite:
-            _use_write_ahead_log(path)
+            _use_write_ahead_log(self.file)
         if not ready:
             with self.write() as connection:
                 migrate.upgrade(connection)

@@ -7,6 +7,10 @@ class InvalidDatabase(GemmtuneError, ValueError):
     """The URL or file names no database that this release may open."""
 
 
+class NoDatabase(InvalidDatabase):
+    """There is no such file, or gemmtune has never used the database."""
+
+
 class DatabaseUnavailable(GemmtuneError):
     """The database cannot be reached."""
 

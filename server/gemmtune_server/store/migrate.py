@@ -7,7 +7,7 @@ import sqlalchemy as sa
 
 import gemmtune_migrations
 from gemmtune_server.store.errors import InvalidDatabase
-from gemmtune_server.store.schema import state
+from gemmtune_server.store.schema import bests, state
 
 _SCRIPTS = resources.files(gemmtune_migrations)
 _ADVISORY_LOCK = int.from_bytes(b"gemmtune")
@@ -26,6 +26,11 @@ def schema_version(connection: sa.Connection) -> str | None:
         return None
     version: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
     return version
+
+
+def has_schema(connection: sa.Connection) -> bool:
+    """Of any release. Alembic's own table proves nothing, since other programs have one too."""
+    return all(sa.inspect(connection).has_table(table.name) for table in (state, bests))
 
 
 def is_outdated(connection: sa.Connection) -> bool:

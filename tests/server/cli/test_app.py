@@ -14,6 +14,7 @@ from gemmtune import Client, ServiceError, ServiceUnavailable
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_server.cli import app, progress
 from gemmtune_server.cli.connection import Target
+from gemmtune_server.store.database import Database
 
 
 def commands(group):
@@ -112,6 +113,28 @@ def test_a_backup_leaves_an_older_schema_as_it_is(gemmtune, tmp_path):
     for path in (source, copy):
         with closing(sqlite3.connect(path)) as connection:
             assert connection.execute("SELECT * FROM alembic_version").fetchall() == [("0004",)]
+
+
+@pytest.mark.parametrize(
+    "line", ["db prune --older-than 1", "db backup copy.db", "db new-epoch", "export kept.json"]
+)
+def test_another_programs_database_is_refused_untouched(gemmtune, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "other.db"
+    with closing(sqlite3.connect(path)) as connection:
+        connection.executescript("CREATE TABLE alembic_version AS SELECT '0001' AS version_num")
+    before = path.read_bytes()
+    code, _, err = gemmtune(f"{line} --db other.db")
+    assert (code, err.count("\n")) == (2, 1) and "other.db has no gemmtune schema" in err
+    assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
+
+
+def test_pruning_names_its_database_and_makes_no_schema(gemmtune, database_url):
+    prune = f"db prune --older-than 1 --db {database_url}"
+    assert gemmtune(prune).code == 2
+    with Database.open(database_url) as database:
+        assert str(database) in gemmtune(prune).out
+        assert gemmtune(f"{prune} --json").json["database"] == str(database)
 
 
 def test_a_commands_own_service_admits_nobody_else(tmp_path):
