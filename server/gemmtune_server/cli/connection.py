@@ -88,7 +88,10 @@ class Target:
         return device or ""
 
     @contextmanager
-    def connect(self, **client_options: Any) -> Iterator[Client]:
+    def connect(self, *, create: bool = False, **client_options: Any) -> Iterator[Client]:
+        """A database that was named must exist, unless the command is one to `create` it."""
+        if self.db and not (create or self.remote):
+            require_existing(self.db)
         with self.session(workers=False, **client_options) as session:
             yield session.client
 

@@ -30,7 +30,7 @@ def demo(db: Db = None, replay: Replay = None) -> None:
         device, environment = _identify(replay)
     target = Target(db=db, replay=replay)
 
-    with target.connect(device=device) as client:
+    with target.connect(create=True, device=device) as client:
         answers = client.best_many(list(_PROBLEMS))
         if all(answer.source.is_hit and answer.environment == environment for answer in answers):
             output.warn("Every answer is in the database already, so nothing is tuned.")

@@ -8,7 +8,7 @@ import typer
 from gemmtune._wire import decode_problem
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_server.cli import job_report, options, output, progress
-from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.connection import Session, Target
 from gemmtune_server.cli.options import BadOptions, Json, fitting_64_bits, option
 
 JobId = Annotated[
@@ -58,9 +58,9 @@ def show(job_id: JobId, target: Target, as_json: Json = False) -> None:
 
 def watch(job_id: JobId, target: Target, as_json: Json = False) -> None:
     """Follow a job to its end."""
-    with target.session(workers=False) as session:
-        job = session.client.job(job_id)
-        status = progress.follow(session, job.status())
+    with target.connect() as client:
+        job = client.job(job_id)
+        status = progress.follow(Session(client), job.status())
         job_report.report(status, list(job.tasks()), as_json)
     job_report.exit_unless_succeeded(status)
 

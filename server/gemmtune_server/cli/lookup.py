@@ -1,13 +1,17 @@
 """`gemmtune best`."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 from gemmtune_kernels.context import Limits
 from gemmtune_server.cli import options, output
-from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.connection import Target, require_existing
 from gemmtune_server.cli.options import comma_separated, option
 from gemmtune_server.cli.problems import OneProblem
+from gemmtune_server.store.errors import NoDatabase
 
 
 def best(
@@ -23,12 +27,16 @@ def best(
 ) -> None:
     """Look up the kernel for one problem. It never waits for tuning."""
     problem = one.read()
-    with target.connect(
-        device=target.device_or_replayed(device),
-        environment=environment,
-        families=comma_separated(families),
-        workspace_bytes=workspace_bytes,
-    ) as client:
+    with (
+        _or_empty(target) as source,
+        source.connect(
+            create=True,
+            device=target.device_or_replayed(device),
+            environment=environment,
+            families=comma_separated(families),
+            workspace_bytes=workspace_bytes,
+        ) as client,
+    ):
         answer = client.best(problem)
 
     if as_json:
@@ -51,3 +59,17 @@ def best(
         for name, text in lines.items():
             output.say(f"{name:10}{text}")
     output.warn_if_replayed([answer.device])
+
+
+@contextmanager
+def _or_empty(target: Target) -> Iterator[Target]:
+    """An estimate needs no database, and one made for it would hide a misspelling from then on."""
+    try:
+        if target.db and not target.remote:
+            require_existing(target.db)
+    except NoDatabase as absence:
+        with TemporaryDirectory() as folder:
+            yield replace(target, db=f"{folder}/empty.db")
+        output.warn(f"note: {absence}, so this is an estimate")
+    else:
+        yield target

@@ -33,7 +33,7 @@ def import_snapshot(
     as_json: Json = False,
 ) -> None:
     """Add a snapshot's results and pins. Repeating it is harmless."""
-    with target.connect() as client:
+    with target.connect(create=True) as client:
         added = client.import_snapshot(file)
     if as_json:
         print_json(added)

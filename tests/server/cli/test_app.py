@@ -129,6 +129,35 @@ def test_another_programs_database_is_refused_untouched(gemmtune, tmp_path, monk
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("revision", "diff 0 --device h100", "restore 0", "workers"),
+        *("jobs", "jobs show 1", "jobs watch 1", "jobs cancel 1", "jobs retry 1"),
+        *("pins", "pin 1x8x8 --device h100", "unpin 1x8x8 --device h100"),
+        *("explain 1x8x8 --device h100", "bundle 1x8x8 --device h100 -o layers"),
+    ],
+)
+def test_a_misspelt_database_is_refused_and_not_made(gemmtune, tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    code, out, err = gemmtune(f"{line} --db typo.db")
+    assert (code, out, err) == (2, "", f"gemmtune: there is no database at {tmp_path}/typo.db\n")
+    assert not any(tmp_path.iterdir())
+
+
+def test_best_estimates_on_a_new_database_without_making_it(gemmtune, tmp_path):
+    outcome = gemmtune("best 1x8x8 --device h100 --json --db", tmp_path / "new.db")
+    assert outcome.json["source"] == "estimated" and "there is no database" in outcome.err
+    assert not any(tmp_path.iterdir())
+    assert gemmtune("best 1x8x8 --device h100 --json").json["source"] == "estimated"
+
+
+def test_tune_makes_its_database(gemmtune, tmp_path):
+    db = tmp_path / "new.db"
+    job = gemmtune("tune 1x8x8 --device h100 --no-workers --no-wait --json --db", db).json
+    assert [each["id"] for each in gemmtune("jobs --json --db", db).json] == [job["id"]]
+
+
 def test_pruning_names_its_database_and_makes_no_schema(gemmtune, database_url):
     prune = f"db prune --older-than 1 --db {database_url}"
     assert gemmtune(prune).code == 2
@@ -138,7 +167,7 @@ def test_pruning_names_its_database_and_makes_no_schema(gemmtune, database_url):
 
 
 def test_a_commands_own_service_admits_nobody_else(tmp_path):
-    with Target(db=str(tmp_path / "db")).connect() as own:
+    with Target(db=str(tmp_path / "db")).connect(create=True) as own:
         stranger = Client(own.service.address, device="h100", cache_dir=False)
         with stranger, pytest.raises(ServiceError, match="bearer token"):
             stranger.job(1).cancel()
