@@ -73,7 +73,7 @@ class Pages:
         after = parameters.text(request, "after") or ""
         with self._database.read() as connection:
             devices = listing.tuned_devices(connection)
-            device = parameters.text(request, "device") or next(iter(devices), "")
+            device = parameters.device(request) or next(iter(devices), "")
             keys = listing.layer_keys(connection, device, after, _LAYERS_PER_PAGE + 1)
             curves = {
                 key: listing.curve(connection, device, key) for key in keys[:_LAYERS_PER_PAGE]

@@ -5,6 +5,8 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
+from gemmtune_kernels.device import parse_device
+from gemmtune_kernels.dtypes import parse_dtype
 from gemmtune_kernels.problem import MAX_EXTENT
 from gemmtune_server.api.errors import InvalidRequest
 from gemmtune_server.dashboard.listing import Listing, Show, Sort
@@ -44,11 +46,22 @@ def choice(request: Request, name: str, default: _Choice) -> _Choice:
         raise InvalidRequest(f"unknown {name} {value[:40]!r}: use one of {known}") from None
 
 
+def device(request: Request) -> str | None:
+    """The class's name, as it is stored."""
+    value = text(request, "device")
+    return value and parse_device(value).name
+
+
+def dtype(request: Request) -> str | None:
+    value = text(request, "dtype")
+    return value and parse_dtype(value).value
+
+
 def listing(request: Request) -> Listing:
     return Listing(
         show=choice(request, "show", Show.BEST),
-        device=text(request, "device"),
-        dtype=text(request, "dtype"),
+        device=device(request),
+        dtype=dtype(request),
         family=text(request, "family"),
         m=number(request, "m"),
         n=number(request, "n"),

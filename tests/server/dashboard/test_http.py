@@ -1,4 +1,6 @@
 import base64
+import csv
+import re
 import socket
 import ssl
 import subprocess
@@ -10,7 +12,7 @@ from gemmtune_server.api.errors import CannotListen, InvalidSettings
 from gemmtune_server.api.security import Security
 from gemmtune_server.dashboard.process import Dashboard
 from gemmtune_server.store.database import Database
-from tests.server.dashboard.scene import PAGES, get, problem_page, set_the_scene
+from tests.server.dashboard.scene import PAGES, REPLAY, get, problem_page, set_the_scene
 from tests.server.samples import PROBLEM, eventually
 
 
@@ -29,6 +31,8 @@ def test_pages_on_an_empty_database_say_what_to_do_and_then_follow_it(database, 
         ("/results?m=-1", 400, "m must be a whole number"),
         (f"/results?after={2**63}", 400, "after must be a whole number"),
         ("/results.csv?sort=id", 400, "unknown sort"),
+        ("/results.csv?dtype=int8", 400, "unknown dtype"),
+        ("/layers?device=v100", 400, "unknown device"),
         ("/results?family=a%00b", 400, "control character"),
         ("/results?family=%27+OR+1%3D1", 200, "No result passes"),
         ("/problem", 400, "device, key and m"),
@@ -42,6 +46,18 @@ def test_pages_on_an_empty_database_say_what_to_do_and_then_follow_it(database, 
 
     assert get(site, host="localhost:8051")[0] == 200
     assert get(site, host="example.com")[0] == 403
+
+
+def test_filters_take_every_name_of_a_device_or_type(sqlite_url, start):
+    with Database.open(sqlite_url) as database:
+        set_the_scene(database)
+    site, query = start(sqlite_url), "?device=replay-h100&dtype=bfloat16"
+    for page in ("/results", "/layers"):
+        assert "1.10×" in get(site + page + query)[1], page
+    (row,) = csv.DictReader(get(f"{site}/results.csv{query}")[1].splitlines())
+    assert (row["device_class"], row["dtype"]) == (REPLAY.name, "bf16")
+    selected = re.findall(r"<option selected>(.*)</option>", get(f"{site}/results{query}")[1])
+    assert selected == [REPLAY.name, "bf16"]
 
 
 def test_every_page_needs_the_certificate_and_a_token(sqlite_url, start, pem):
