@@ -33,6 +33,7 @@ def backup(database: Database, path: Path) -> None:
     if path.exists():
         raise InvalidMaintenance(f"{path} already exists")
     try:
+        # Only its owner can enter the folder, so nobody else can open the draft.
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             with closing(sqlite3.connect(draft)) as copy:
@@ -43,6 +44,7 @@ def backup(database: Database, path: Path) -> None:
                 copy.execute("PRAGMA journal_mode = DELETE")  # So that the backup is one file.
                 copy.execute("UPDATE state SET epoch = ''")
                 copy.commit()
+            _restrict(draft, like=database.file)
             draft.replace(path)
     except (OSError, sqlite3.Error, sa.exc.DBAPIError) as error:
         cause = getattr(error, "strerror", None) or describe(error)
@@ -85,6 +87,13 @@ def prune(database: Database, older_than_days: float) -> Pruned:
         history=history_count,
         usage=_delete(database, usage, usage.c.last_seen_at < cutoff),
     )
+
+
+def _restrict(file: Path, *, like: Path) -> None:
+    """Take away every permission that the other file does not give."""
+    own, other = file.stat(), like.stat()
+    same_people = 0o777 if own.st_gid == other.st_gid else 0o700
+    file.chmod(own.st_mode & other.st_mode & same_people)
 
 
 def _delete(database: Database, table: sa.Table, condition: sa.ColumnElement[bool]) -> int:

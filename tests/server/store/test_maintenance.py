@@ -1,3 +1,4 @@
+import os
 import shutil
 import time
 
@@ -36,6 +37,32 @@ def test_each_restore_of_a_backup_begins_its_own_epoch(sqlite_url, tmp_path):
 def test_a_backup_that_cannot_be_written_says_why(sqlite_url, tmp_path, name, cause):
     with Database.open(sqlite_url) as live, pytest.raises(InvalidMaintenance, match=cause):
         maintenance.backup(live, tmp_path / name)
+
+
+@pytest.fixture
+def usual_umask():
+    previous = os.umask(0o022)
+    yield
+    os.umask(previous)
+
+
+@pytest.mark.parametrize(("mode", "copied"), [(0o600, 0o600), (0o640, 0o640), (0o666, 0o644)])
+def test_a_backup_is_no_more_readable_than_its_source(tmp_path, usual_umask, mode, copied):
+    with Database.open(tmp_path / "live.db") as live:
+        live.file.chmod(mode)
+        maintenance.backup(live, tmp_path / "copy.db")
+    assert (tmp_path / "copy.db").stat().st_mode & 0o777 == copied
+
+
+def test_a_backup_in_another_group_is_private(tmp_path, usual_umask):
+    with Database.open(tmp_path / "live.db") as live:
+        live.file.chmod(0o640)
+        try:
+            os.chown(live.file, -1, live.file.stat().st_gid + 1)
+        except OSError:
+            pytest.skip("needs the right to change a file's group")
+        maintenance.backup(live, tmp_path / "copy.db")
+    assert (tmp_path / "copy.db").stat().st_mode & 0o777 == 0o600
 
 
 def test_pruning_keeps_bests_pins_and_recent_history(database, monkeypatch):
