@@ -11,7 +11,7 @@ from gemmtune_server.dashboard.listing import Listing, Row
 from gemmtune_server.store.database import Database
 
 _COPIED = (
-    *("id", "device_class", "problem_key", "m", "n", "k", "dtype", "family", "spec"),
+    *("device_class", "problem_key", "m", "n", "k", "dtype", "family", "spec"),
     *("time_us", "baseline_us", "speedup", "stale", "environment", "worker_id"),
 )
 _ROWS_PER_CHUNK = 2000
@@ -20,7 +20,7 @@ _FORMULA_SIGNS = ("=", "+", "-", "@")
 
 def csv_chunks(database: Database, listing: Listing) -> Iterator[str]:
     """A query for each chunk, so that a slow or abandoned download holds no connection."""
-    yield _lines([(*_COPIED, "created_at", "replay")])
+    yield _lines([("result_id", *_COPIED, "created_at", "replay")])
     while True:
         with database.read() as connection:
             rows = listing.rows(connection, _ROWS_PER_CHUNK)
@@ -32,6 +32,7 @@ def csv_chunks(database: Database, listing: Listing) -> Iterator[str]:
 
 def _cells(row: Row) -> Sequence[object]:
     return (
+        row.id,
         *(_inert(getattr(row, name)) for name in _COPIED),
         datetime.fromtimestamp(row.created_at, UTC).isoformat(timespec="seconds"),
         int(is_replay(row.device_class)),

@@ -1,6 +1,7 @@
 import csv
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import numpy
 import pytest
@@ -99,8 +100,18 @@ def test_csv_comes_in_chunks_and_keeps_text_inert(database, monkeypatch):
     monkeypatch.setattr(spreadsheet, "_ROWS_PER_CHUNK", 2)
     text = "".join(spreadsheet.csv_chunks(database, Listing(show=Show.ALL)))
     rows = list(csv.DictReader(text.splitlines()))
-    assert [(row["id"], row["replay"]) for row in rows] == list(zip("54321", "10000", strict=True))
+    assert [row["result_id"] for row in rows] == list("54321")
+    assert [row["replay"] for row in rows] == list("10000")
     assert (rows[1]["speedup"], rows[1]["worker_id"]) == ("4.0", f"'{MARKUP}")
+
+
+def test_csv_has_the_manuals_columns_under_the_views_names(database):
+    columns = next(spreadsheet.csv_chunks(database, Listing())).strip().split(",")
+    with database.read() as connection:
+        view = connection.execute(sa.text("SELECT * FROM best_kernels")).keys()
+    assert set(columns) - set(view) == {"replay"}
+    manual = (Path(__file__).parents[3] / "docs/monitoring.md").read_text()
+    assert ", ".join(f"`{name}`" for name in columns) in " ".join(manual.split())
 
 
 def test_plots_place_results_within_their_axes(database):
