@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -32,12 +32,13 @@ class Session(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Target:
+class Service:
+    """The options of a command that involves no device."""
+
     server: Annotated[str | None, option("--server", "A running service.", metavar="HOST:PORT")] = (
         None
     )
     db: Db = None
-    replay: Replay = None
     token: Annotated[
         str | None, option("--token", "A bearer token; safer in the variable.", metavar="TOKEN")
     ] = None
@@ -79,31 +80,22 @@ class Target:
 
         return ["--db", str(Database(self.db))]
 
-    def device_or_replayed(self, device: str | None) -> str:
-        """A replay stands in for its card. Empty where the choice is left to the service."""
-        if self.replay:
-            replayed = ReplayGpu(self.replay).device_class
-            if not device or replace(parse_device(device), replay=True) == replayed:
-                return replayed.name
-        return device or ""
-
     @contextmanager
     def connect(self, *, create: bool = False, **client_options: Any) -> Iterator[Client]:
         """A database that was named must exist, unless the command is one to `create` it."""
         if self.db and not (create or self.remote):
             require_existing(self.db)
-        with self.session(workers=False, **client_options) as session:
+        with self._session([], client_options) as session:
             yield session.client
 
     @contextmanager
-    def session(self, *, workers: bool, **client_options: Any) -> Iterator[Session]:
+    def _session(self, gpus: "list[GpuSlot]", client_options: dict[str, Any]) -> Iterator[Session]:
         client_options = _CLIENT_DEFAULTS | client_options
         if self.remote:
             with Client(self.server, token=self.token, tls=self._tls, **client_options) as client:
                 yield Session(client)
             return
 
-        gpus = worker_gpus(self.replay) if workers else []
         from gemmtune_server.api.security import Security
         from gemmtune_server.api.server import Settings, running
 
@@ -122,6 +114,25 @@ class Target:
     def _tls(self) -> Tls | None:
         files = (self.tls_ca, self.client_cert, self.client_key)
         return Tls(*files) if self.tls or any(files) else None
+
+
+@dataclass(frozen=True)
+class Target(Service):
+    """A service, and the replay that may stand in for a GPU."""
+
+    replay: Replay = None
+
+    def device_or_replayed(self, device: str | None) -> str:
+        """A replay stands in for its card. Empty where the choice is left to the service."""
+        if self.replay:
+            replayed = ReplayGpu(self.replay).device_class
+            if not device or replace(parse_device(device), replay=True) == replayed:
+                return replayed.name
+        return device or ""
+
+    def session(self, *, workers: bool, **client_options: Any) -> AbstractContextManager[Session]:
+        gpus = worker_gpus(self.replay) if workers and not self.remote else []
+        return self._session(gpus, client_options)
 
 
 def database_url(given: str | None) -> str:

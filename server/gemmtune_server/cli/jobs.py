@@ -8,7 +8,7 @@ import typer
 from gemmtune._wire import decode_problem
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_server.cli import job_report, options, output, progress
-from gemmtune_server.cli.connection import Session, Target
+from gemmtune_server.cli.connection import Service, Session
 from gemmtune_server.cli.options import BadOptions, Json, fitting_64_bits, option
 
 JobId = Annotated[
@@ -21,7 +21,7 @@ JobId = Annotated[
 
 def list_jobs(
     context: typer.Context,
-    target: Target,
+    service: Service,
     labels: options.Labels = None,
     limit: Annotated[
         int, option("--limit", "How many to list.", min=1, callback=fitting_64_bits)
@@ -35,7 +35,7 @@ def list_jobs(
             raise BadOptions(f"options go after the job: gemmtune jobs {command} JOB --option")
         return
     request = pb.ListJobsRequest(labels=options.parse_labels(labels), page_size=min(limit, 1000))
-    with target.connect() as client:
+    with service.connect() as client:
         pages = client.service.pages("ListJobs", request)
         jobs = list(itertools.islice((job for page in pages for job in page.jobs), limit))
     if as_json:
@@ -47,39 +47,39 @@ def list_jobs(
         output.warn("No jobs. `gemmtune tune` submits one.")
 
 
-def show(job_id: JobId, target: Target, as_json: Json = False) -> None:
+def show(job_id: JobId, service: Service, as_json: Json = False) -> None:
     """Show each of a job's problems, with its winner or its reason."""
-    with target.connect() as client:
+    with service.connect() as client:
         job = client.job(job_id)
         status = job.status()
         job_report.report(status, list(job.tasks()), as_json)
         progress.warn_if_waiting(client, status)
 
 
-def watch(job_id: JobId, target: Target, as_json: Json = False) -> None:
+def watch(job_id: JobId, service: Service, as_json: Json = False) -> None:
     """Follow a job to its end."""
-    with target.connect() as client:
+    with service.connect() as client:
         job = client.job(job_id)
         status = progress.follow(Session(client), job.status())
         job_report.report(status, list(job.tasks()), as_json)
     job_report.exit_unless_succeeded(status)
 
 
-def cancel(job_id: JobId, target: Target, as_json: Json = False) -> None:
+def cancel(job_id: JobId, service: Service, as_json: Json = False) -> None:
     """Stop a job's tasks, but for those that another job also wants."""
-    with target.connect() as client:
+    with service.connect() as client:
         job_report.announce(client, client.job(job_id).cancel(), as_json)
 
 
-def retry(job_id: JobId, target: Target, as_json: Json = False) -> None:
+def retry(job_id: JobId, service: Service, as_json: Json = False) -> None:
     """Queue a job's failed and cancelled tasks again."""
-    with target.connect() as client:
+    with service.connect() as client:
         job_report.announce(client, client.job(job_id).retry(), as_json)
 
 
-def list_workers(target: Target, as_json: Json = False) -> None:
+def list_workers(service: Service, as_json: Json = False) -> None:
     """List workers, with their environments and last heartbeats."""
-    with target.connect() as client:
+    with service.connect() as client:
         pages = client.service.pages("ListWorkers", pb.ListWorkersRequest())
         workers = [worker for page in pages for worker in page.workers]
     if as_json:

@@ -10,7 +10,7 @@ from gemmtune._index import Revision
 from gemmtune._wire import decode_problem, decode_revision, decode_spec, encode_revision
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_server.cli import output
-from gemmtune_server.cli.connection import Target
+from gemmtune_server.cli.connection import Service, Target
 from gemmtune_server.cli.options import BadOptions, Device, Json, option
 
 _REVISION = re.compile(r"(?:[\w-]*:)?\d{1,18}")
@@ -78,9 +78,9 @@ def restore(
         )
 
 
-def revision(target: Target, as_json: Json = False) -> None:
+def revision(service: Service, as_json: Json = False) -> None:
     """Print the present revision. Clients can freeze at it, and `restore` returns to it."""
-    with target.connect() as client:
+    with service.connect() as client:
         present = client.service.call("ListResults", pb.ListResultsRequest(page_size=1)).revision
     if as_json:
         output.print_json(present)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gemmtune_server.cli.connection import Target, require_existing
+from gemmtune_server.cli.connection import Service, Target, require_existing
 from gemmtune_server.cli.options import Device, Json
 from gemmtune_server.cli.output import plural, print_json, say
 
@@ -29,11 +29,11 @@ def export_snapshot(
 
 def import_snapshot(
     file: Annotated[Path, typer.Argument(metavar="FILE", exists=True, dir_okay=False)],
-    target: Target,
+    service: Service,
     as_json: Json = False,
 ) -> None:
     """Add a snapshot's results and pins. Repeating it is harmless."""
-    with target.connect(create=True) as client:
+    with service.connect(create=True) as client:
         added = client.import_snapshot(file)
     if as_json:
         print_json(added)
