@@ -11,7 +11,6 @@ from gemmtune_kernels.families.cublaslt import DEFAULT_SPEC
 from gemmtune_kernels.measure import elements
 from gemmtune_kernels.measure.criteria import IterationCount
 from gemmtune_kernels.measure.measurer import Measurer
-from gemmtune_kernels.measure.memory import HostMemory
 from gemmtune_kernels.measure.search import tune
 from gemmtune_kernels.measure.timer import CudaTimer
 from gemmtune_kernels.measure.trial import Trial
@@ -19,6 +18,7 @@ from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.tuning import Effort, Fate, TuneRequest
 from tests.kernels.measure import honest
+from tests.kernels.measure.host_memory import HostMemory
 
 cupy = pytest.importorskip("cupy")
 from gemmtune_kernels.measure.cuda_gpu import CudaGpu  # noqa: E402

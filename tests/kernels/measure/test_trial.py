@@ -7,13 +7,13 @@ import pytest
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.layout import alignment_class
 from gemmtune_kernels.measure import reference, trial
-from gemmtune_kernels.measure.memory import HostMemory
 from gemmtune_kernels.measure.routing import Routing
 from gemmtune_kernels.measure.sizes import ROTATION_BYTES, weight_copies
 from gemmtune_kernels.measure.workspace import GuardedWorkspace
 from gemmtune_kernels.plan import COUNTER_BYTES
 from gemmtune_kernels.problem import Problem
 from tests.kernels.measure import honest
+from tests.kernels.measure.host_memory import HostMemory
 from tests.kernels.measure.problems import EVERY_KIND
 
 Trial = partial(trial.Trial, memory=HostMemory())

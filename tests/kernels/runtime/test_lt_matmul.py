@@ -13,8 +13,8 @@ lt = pytest.importorskip("nvmath.bindings.cublasLt", reason="needs a CUDA extra"
 import numpy  # noqa: E402
 from ml_dtypes import bfloat16, float8_e4m3fn  # noqa: E402
 
-from gemmtune_kernels.measure.memory import HostMemory  # noqa: E402
 from gemmtune_kernels.measure.trial import Trial  # noqa: E402
+from tests.kernels.measure.host_memory import HostMemory  # noqa: E402
 from tests.kernels.runtime.stand_in import run, say  # noqa: E402
 
 PROBLEMS = [
