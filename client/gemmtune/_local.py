@@ -5,13 +5,13 @@ from functools import cached_property
 from pathlib import Path
 
 from gemmtune._answer import Answer, Constraints
-from gemmtune._disk import TableCache
 from gemmtune._errors import InvalidOption, SnapshotError
 from gemmtune._fork import ForkAware
 from gemmtune._index import Revision
 from gemmtune._service import Service
 from gemmtune._snapshot import Snapshot
 from gemmtune._table import Table
+from gemmtune._table_cache import TableCache
 from gemmtune._usage import Tally, Usage
 from gemmtune._watcher import Watcher
 from gemmtune_kernels.device import DeviceClass, parse_arch, parse_device

@@ -17,13 +17,13 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 
 from gemmtune._batches import batches
-from gemmtune._disk import write_atomically
 from gemmtune._errors import SnapshotError
 from gemmtune._index import Revision, Update
 from gemmtune._service import Service
 from gemmtune._wire import MalformedMessage, decode_pin, decode_problem, decode_revision
 from gemmtune._wire_results import best_of, decode_result
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.atomic_file import write_atomically
 from gemmtune_kernels.device import DeviceClass, parse_device
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.tuning import Environment

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 
 import grpc
 
-from gemmtune._disk import TableCache
 from gemmtune._errors import ServiceError, ServiceUnavailable
 from gemmtune._fork import ForkAware
 from gemmtune._index import Revision
 from gemmtune._service import Service, Stream
 from gemmtune._table import Table
+from gemmtune._table_cache import TableCache
 from gemmtune._usage import Usage
 from gemmtune._wire import encode_revision
 from gemmtune.v1 import tuner_pb2 as pb

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import gemmtune
-from gemmtune import Problem, SnapshotError, Source, _disk, _snapshot
+from gemmtune import Problem, SnapshotError, Source, _snapshot, _table_cache
 from gemmtune._index import KernelIndex
 from gemmtune._wire import encode_problem
 from gemmtune.v1 import tuner_pb2 as pb
@@ -185,7 +185,7 @@ def test_the_cache_never_holds_more_than_its_revision(server, connect, monkeypat
     revision, digest = frozen.freeze(), frozen.digest()
     written = []
     monkeypatch.setattr(KernelIndex, "changes_after", overtaken)
-    monkeypatch.setattr(_disk, "write_atomically", lambda *file: written.append(file))
+    monkeypatch.setattr(_table_cache, "write_atomically", lambda *file: written.append(file))
     with connect() as live:
         live.sync()
         assert saving.wait(60)

@@ -1,10 +1,10 @@
 """Writing a bundle: cubins compiled here, the C++ headers, and last of all the manifest."""
 
 import re
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+from gemmtune_kernels.atomic_file import write_atomically
 from gemmtune_kernels.bundle import manifest
 from gemmtune_kernels.bundle.entries import Choice, Entry, choose_entries
 from gemmtune_kernels.device import DeviceClass
@@ -36,7 +36,8 @@ def write_bundle(folder: Path, device: DeviceClass, choices: Iterable[Choice]) -
         files[MANIFEST] = manifest.render(device, entries, images)
 
         for name, content in files.items():
-            _publish(folder / name, content)
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(folder / name, content)
         for path in folder.iterdir():
             if _OUR_CUBIN.fullmatch(path.name) and path.name not in files:
                 path.unlink()
@@ -48,13 +49,3 @@ def write_bundle(folder: Path, device: DeviceClass, choices: Iterable[Choice]) -
 def _refuse_foreign(path: Path) -> None:
     if path.exists() and manifest.FORMAT.encode() not in path.read_bytes():
         raise BundleError(f"{path} is not a bundle's manifest: choose another folder")
-
-
-def _publish(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -3,11 +3,10 @@
 import hashlib
 import logging
 import os
-import uuid
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from gemmtune_kernels.atomic_file import write_atomically
 from gemmtune_kernels.runtime.cubin import Cubin
 
 _log = logging.getLogger("gemmtune")
@@ -34,16 +33,12 @@ def read(key: str) -> Cubin | None:
 def write(key: str, cubin: Cubin) -> None:
     """A full or read-only disk costs a warning, and compilations later on."""
     path = _path(key)
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
     content = cubin.log.encode() + b"\0" + cubin.image
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(_checksum(content) + b"\n" + content)
-        draft.replace(path)
+        write_atomically(path, _checksum(content) + b"\n" + content, durable=False)
     except OSError as error:
         _warn_once(f"cannot cache kernels in {path.parent}: {error.strerror}")
-        with suppress(OSError):
-            draft.unlink()
 
 
 def _path(key: str) -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from gemmtune_kernels.arguments import MatrixParam, ScaleParam
+from gemmtune_kernels.atomic_file import replacing
 from gemmtune_kernels.errors import InvalidProblem
 from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES
 from gemmtune_kernels.runtime.arrays import framework_of
@@ -116,13 +117,8 @@ class QuantisedWeight(ABC):
             arrays = {name: bench.take(array) for name, array in self.state().items()}
             if bench.place.ordinal is not None:
                 arrays = {name: array.get() for name, array in arrays.items()}
-        partial = Path(f"{os.fspath(path)}.{os.getpid()}.partial")
-        try:
-            with partial.open("wb") as file:
-                import_module("numpy").savez(file, header=self.header(), **arrays)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(Path(path)) as file:
+            import_module("numpy").savez(file, header=self.header(), **arrays)
 
     @staticmethod
     def load(path: str | os.PathLike[str], like: Any = None) -> "QuantisedWeight":

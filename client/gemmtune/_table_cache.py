@@ -1,16 +1,15 @@
-"""Files that several processes write at once: the table's cache, and atomic replacement."""
+"""A copy of the table on disk, from which a process starts while the service is down."""
 
 import hashlib
 import logging
-import os
 import time
-import uuid
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from gemmtune._table import Table
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.atomic_file import write_atomically
 
 _log = logging.getLogger("gemmtune")
 
@@ -18,19 +17,6 @@ _MAGIC = b"gemmtune table 1\n"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _SAVE_INTERVAL_S = 60.0
 """Encoding a table competes with the serving threads for the interpreter."""
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """A reader finds the old file or the new one, whenever the writer dies."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class TableCache:
