@@ -1,5 +1,6 @@
 """PyTorch: an op that `torch.compile` can trace, and a layer that takes `nn.Linear`'s place."""
 
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ Quantiser = Callable[[Tensor], QuantisedWeight]
 
 _QUANTISERS: dict[object, Quantiser] = {"w4a16": Int4Weight.quantise, "fp8": Fp8Weight.quantise}
 _ARRAY_NAMES = ("data", "scales")
+_HEADER_NAME = "weight_header"
 
 
 def linear(
@@ -37,7 +39,7 @@ def linear(
     batch_invariant: bool = False,
     pdl: bool = False,
 ) -> Tensor:
-    """`Client.linear`, as `torch.ops.gemmtune.linear`: it works under `torch.compile`."""
+    """`Client.linear`, as a custom op that `torch.compile` can trace."""
     if isinstance(w, Tensor):
         arrays, header, n = [w], [], w.shape[0]
     else:
@@ -99,12 +101,32 @@ class TunedLinear(nn.Module):
                 self._buffers[name] = before[name].to(array.device)
         return self
 
+    def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(state, prefix, *rest)
+        if self._header:
+            state[prefix + _HEADER_NAME] = torch.tensor(self._header, device="cpu")
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """Packed weights of other formats can have the same shape, so the header must match."""
+        *_, missing_keys, _, errors = rest
+        key = prefix + _HEADER_NAME
+        if self._header and key not in state:
+            missing_keys.append(key)
+        elif self._header and (saved := state.pop(key).tolist()) != self._header:
+            errors.append(
+                f"{key} is {saved}, but this layer's is {self._header}: the weight was packed for "
+                "another size, type, format or layout version"
+            )
+            return
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def _quantised_weight(self) -> QuantisedWeight:
         """Moving a module, or assigning to its state, replaces its buffers."""
         arrays = list(self._buffers.values())
-        if self._quantised is None or self._quantised.data is not arrays[0]:
-            self._quantised = _restore(self._header, arrays)
-        return self._quantised
+        weight = self._quantised
+        if weight is None or not all(map(operator.is_, weight.state().values(), arrays)):
+            weight = self._quantised = _restore(self._header, arrays)
+        return weight
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,6 +86,30 @@ def test_quantised_layers_load_a_saved_state(stand_in, assign):
         assert torch.equal(loaded(x), saved(x))
 
 
+def test_a_state_packed_for_another_type_is_refused(stand_in):
+    saved, loaded = mlp().half(), mlp()
+    for model in (saved, loaded):
+        gemmtune.torch.swap_linear(model, frozen_client(), quantise="w4a16")
+    before = loaded[0].weight_data.clone()
+    with pytest.raises(RuntimeError, match=r"0\.weight_header is .* another size, type"):
+        loaded.load_state_dict(saved.state_dict(), strict=False)
+    assert torch.equal(loaded[0].weight_data, before)
+
+    state = loaded.state_dict()
+    del state["2.weight_header"]
+    with pytest.raises(RuntimeError, match=r"Missing key.*2\.weight_header"):
+        loaded.load_state_dict(state)
+
+
+def test_replaced_scales_take_effect(stand_in):
+    model, x = mlp(), random(4, 256)
+    gemmtune.torch.swap_linear(model, frozen_client(), quantise="fp8")
+    with torch.no_grad():
+        before = model(x)
+        model[2].weight_scales = model[2].weight_scales * 2
+        assert torch.equal(model(x), 2 * before)
+
+
 def test_casting_a_model_leaves_its_quantised_weights_alone(stand_in):
     saved, loaded, x = mlp(), mlp(), random(4, 256)
     for model in (saved, loaded):
