@@ -15,7 +15,7 @@ from gemmtune._table_cache import TableCache
 from gemmtune._usage import Tally, Usage
 from gemmtune._watcher import Watcher
 from gemmtune_kernels.device import DeviceClass, parse_arch, parse_device
-from gemmtune_kernels.errors import NoGpu
+from gemmtune_kernels.errors import NoGpu, UnknownDevice
 from gemmtune_kernels.problem import Problem
 from gemmtune_kernels.runtime import devices
 
@@ -60,6 +60,10 @@ class Local(ForkAware):
         table = self._open()
         if self._watcher and not table.knows_device:
             self._watcher.sync()  # Only the service can say which class is meant.
+            if (failure := self._watcher.failure) and not table.knows_device:
+                raise UnknownDevice(
+                    f"name a device class, as in Client(device='h100'), since {failure}"
+                ) from failure
         elif self._watcher and not self._watcher.started:
             self._watcher.start()
         return table

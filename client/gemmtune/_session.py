@@ -182,6 +182,8 @@ class Session:
 
     def lookup(self, problem: Problem) -> Answer:
         """Answer from the local table at once. A miss is reported in the background."""
+        if not isinstance(problem, Problem):
+            raise _not_a_problem(problem)
         return self._local.lookup(problem)
 
     def sync(self) -> None:
@@ -238,8 +240,12 @@ def checked_problems(problems: Iterable[Problem] | Problem) -> list[Problem]:
     listed: list[Any] = [problems] if isinstance(problems, Problem | str) else list(problems)
     for problem in listed:
         if not isinstance(problem, Problem):
-            raise InvalidProblem(f"expected a gemmtune.Problem, not {str(problem)[:40]!r}")
+            raise _not_a_problem(problem)
     return listed
+
+
+def _not_a_problem(value: object) -> InvalidProblem:
+    return InvalidProblem(f"expected a gemmtune.Problem, not {str(value)[:40]!r}")
 
 
 def listed_names(names: Iterable[str]) -> list[str]:

@@ -40,12 +40,13 @@ class Watcher(ForkAware):
         usage: Usage | None,
     ) -> None:
         self.started = False
+        self.failure: GemmtuneError | None = None
+        """Why the service is out of touch, while it is."""
         self._service = service
         self._device = device
         self._table = table
         self._cache = cache
         self._usage = usage
-        self._in_touch = True
         self._control = threading.RLock()
         self._closing = threading.Event()
         self._pausing = threading.Event()
@@ -157,14 +158,14 @@ class Watcher(ForkAware):
     def _apply(self, parts: list[pb.WatchKernelsResponse]) -> None:
         self._table.apply(parts)
         self._device = parts[0].device
-        if not self._in_touch:
+        if self.failure:
             _log.info("the table from %s is current again", self._service.address)
-        self._in_touch = True
+        self.failure = None
 
     def _lose_touch(self, error: GemmtuneError) -> None:
-        if self._in_touch:
+        if not self.failure:
             _log.warning("%s; going on with the local table", error)
-        self._in_touch = False
+        self.failure = error
 
     def _report(self) -> None:
         closing = False

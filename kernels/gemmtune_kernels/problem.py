@@ -45,7 +45,8 @@ class Problem:
             address and stride. The default is that of packed storage.
         batch: Independent products in a strided batch.
         groups: Experts, each with its own B. `m` then counts the rows of all of them.
-        a_striding, b_striding: See `Striding`; `blocked` by default where there are groups.
+        a_striding, b_striding: How a group's rows are found: `flat` without groups, and with
+            them `blocked` (the default), `table` or, for A, `indexed`.
         activation: `none`, `gelu` or `gated_silu`. A gated `n` counts gate and up together.
         reads_c: Whether β is other than zero.
         batch_invariant: Whether a row's output must have the same bits at every m.

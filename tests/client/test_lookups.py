@@ -153,6 +153,11 @@ def test_the_device_may_be_left_to_the_service(server, connect):
     assert connect(device="").lookup(PROBLEM).device == H200.name
 
 
+def test_only_a_problem_can_be_looked_up(connect):
+    with pytest.raises(gemmtune.InvalidProblem, match="not '16x4096x4096'"):
+        connect().lookup("16x4096x4096")
+
+
 def test_threads_read_while_the_table_changes(server, connect):
     client, problems = connect(), [PROBLEM.with_m(m) for m in (1, 2, 4, 8, 16)]
     with ThreadPoolExecutor(len(problems)) as pool:

@@ -33,6 +33,13 @@ def test_a_token_goes_with_calls_and_with_the_watch(server, connect, caplog):
     assert "hunter2" not in caplog.text
 
 
+def test_a_client_that_cannot_learn_its_device_says_why(server, connect):
+    restart(server, read_token="reader-" + "r" * 20, write_token="writer-" + "w" * 20)
+    record(server.database)
+    with pytest.raises(gemmtune.UnknownDevice, match=r"name a device class.*token"):
+        connect(device="", token="hunter2", cache_dir=False).lookup(PROBLEM)
+
+
 def test_mutual_tls(server, connect, tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"

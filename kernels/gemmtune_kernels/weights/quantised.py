@@ -11,9 +11,10 @@ from typing import Any, ClassVar, Self
 
 from gemmtune_kernels.arguments import MatrixParam, ScaleParam
 from gemmtune_kernels.atomic_file import replacing
-from gemmtune_kernels.errors import InvalidProblem
+from gemmtune_kernels.errors import InvalidProblem, NoGpu
 from gemmtune_kernels.layout import MAX_ALIGNMENT_BYTES
 from gemmtune_kernels.runtime.arrays import framework_of
+from gemmtune_kernels.runtime.driver import translated_errors
 from gemmtune_kernels.weights.workbench import workbench
 
 Span = tuple[int, int]
@@ -129,7 +130,7 @@ class QuantisedWeight(ABC):
             header = arrays.pop("header").tolist()
         except (zipfile.BadZipFile, KeyError, ValueError) as error:
             raise InvalidProblem(f"{path} is not a saved weight: {error}") from None
-        with workbench(import_module("cupy").empty(1) if like is None else like) as bench:
+        with workbench(_array_on_gpu() if like is None else like) as bench:
             state = {name: bench.give(bench.xp.asarray(array)) for name, array in arrays.items()}
         return QuantisedWeight.restore(header, state)
 
@@ -145,6 +146,14 @@ class QuantisedWeight(ABC):
             if not 0 <= start < stop <= extent:
                 raise InvalidProblem(f"the shard {start}:{stop} is not a part of 0:{extent}")
         return spans
+
+
+def _array_on_gpu() -> Any:
+    try:
+        with translated_errors():
+            return import_module("cupy").empty(1)
+    except (ImportError, NoGpu) as error:
+        raise NoGpu(f"pass a NumPy array as `like` to load without a GPU: {error}") from error
 
 
 def packed_address(name: str, array: Any, alignment_bytes: int = MAX_ALIGNMENT_BYTES) -> int:

@@ -1,9 +1,11 @@
+import sys
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 
 from gemmtune_kernels.dtypes import Element
-from gemmtune_kernels.errors import InvalidProblem
+from gemmtune_kernels.errors import InvalidProblem, NoGpu
 from gemmtune_kernels.weights import (
     Fp8Weight,
     Int4Weight,
@@ -124,6 +126,13 @@ def test_another_layout_version_is_refused(quantise):
     kind, version, *rest = weight.header()
     with pytest.raises(InvalidProblem, match="layout version 2, but this release reads version 1"):
         QuantisedWeight.restore((kind, version + 1, *rest), weight.state())
+
+
+def test_loading_without_a_gpu_says_what_to_pass(tmp_path, monkeypatch):
+    Fp8Weight.quantise(matrix(8, 64)).save(tmp_path / "weight")
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(NoGpu, match="NumPy array as `like`"):
+        QuantisedWeight.load(tmp_path / "weight")
 
 
 def test_a_truncated_file_is_refused(tmp_path):
