@@ -14,6 +14,7 @@ from benchmarks.kernels import dense, feed_forward, figures, fp8, gated, moe, re
 from benchmarks.kernels.figures import Figures
 from benchmarks.kernels.harness import open_bench
 from benchmarks.kernels.suite import Table
+from benchmarks.kernels.timing import ROUNDS
 from gemmtune import GemmtuneError
 from gemmtune_kernels.runtime import cublaslt, devices, nvrtc
 from gemmtune_kernels.tuning import Effort
@@ -36,7 +37,10 @@ def measure(tables: Sequence[Table], options: argparse.Namespace) -> Iterator[Fi
             # A race among some families gets a database to itself. Elsewhere its winner would
             # either hide behind a faster best, or pass for the best of all families.
             database = (not families and options.db) or Path(folder, "results.db")
-            with open_bench(database, families) as bench, torch.cuda.stream(torch.cuda.Stream()):
+            with (
+                open_bench(database, families, options.rounds) as bench,
+                torch.cuda.stream(torch.cuda.Stream()),
+            ):
                 for table in alike:
                     measured = Figures(table.name, card, versions)
                     bench.run(table, options.m or table.tokens, options.effort, measured)
@@ -67,6 +71,7 @@ def parse_options() -> argparse.Namespace:
     add("--db", metavar="URL", help="keep results here, and tune only what has no fresh one")
     add("--effort", choices=list(map(str, Effort)), default="default")
     add("--m", nargs="+", type=int, help="numbers of tokens, in place of each table's own")
+    add("--rounds", type=int, default=ROUNDS, help="many hold heavy problems at the power cap")
     add("--json", type=Path, metavar="FILE", help="save the figures after each table")
     add("--from-json", nargs="+", type=Path, metavar="FILE", help="measure nothing: show these")
     add("--brief", action="store_true", help="leave out each layer's times and specs")
@@ -74,8 +79,8 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if not set(options.sections) <= set(SECTIONS):
         parser.error(f"choose among {', '.join(SECTIONS)}")
-    if options.m and min(options.m) < 1:
-        parser.error("--m must be positive")
+    if min([options.rounds, *(options.m or ())]) < 1:
+        parser.error("--m and --rounds must be positive")
     return options
 
 

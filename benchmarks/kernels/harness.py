@@ -27,8 +27,9 @@ Entrants = Mapping[str, Callable[[], Contender]]
 
 
 class Bench:
-    def __init__(self, server: RunningServer, stored: Client, own: Client) -> None:
+    def __init__(self, server: RunningServer, stored: Client, own: Client, rounds: int) -> None:
         self._server = server
+        self._rounds = rounds
         self.stored = stored
         self.own = own
 
@@ -57,7 +58,7 @@ class Bench:
             with self._surviving(f"{name} on {layer} at m = {tokens}"):
                 contenders[name] = make()
                 graphs[name] = timing.capture(contenders[name])
-        row.times_us = timing.race(graphs)
+        row.times_us = timing.race(graphs, self._rounds)
         row.specs = {name: entry.spec for name, entry in contenders.items() if entry.spec}
         self._figures.rows.append(row)
         return row
@@ -87,7 +88,7 @@ class Bench:
 
 
 @contextmanager
-def open_bench(database: str | Path, families: Sequence[str]) -> Iterator[Bench]:
+def open_bench(database: str | Path, families: Sequence[str], rounds: int) -> Iterator[Bench]:
     settings = Settings(database, listen="127.0.0.1:0", tune_misses=False)
     with running(settings, local_gpus()[:1]) as server:
 
@@ -95,7 +96,7 @@ def open_bench(database: str | Path, families: Sequence[str]) -> Iterator[Bench]
             return Client(server.address, families=allowed, cache_dir=False, report_usage=False)
 
         with connect(families) as stored, connect(OWN_FAMILY_NAMES) as own:
-            yield Bench(server, stored, own)
+            yield Bench(server, stored, own, rounds)
 
 
 def tuned(

@@ -78,10 +78,10 @@ def check(output: Tensor, expected: Tensor) -> None:
         )
 
 
-def race(graphs: Mapping[str, Graph]) -> dict[str, float]:
+def race(graphs: Mapping[str, Graph], rounds: int = ROUNDS) -> dict[str, float]:
     """Each one's median µs a launch, from rounds that take them in a new order each."""
     events: dict[str, list[Any]] = {name: [] for name in graphs}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name in random.sample(list(graphs), len(graphs)):
             graphs[name].replay()  # Hides the next replay's launch, and sets clocks and L2 for it.
             events[name].append(_between_events(graphs[name].replay))
