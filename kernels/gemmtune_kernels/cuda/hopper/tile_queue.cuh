@@ -60,11 +60,15 @@ DEVICE bool gather_parts(const GemmArgs& args, const WorkItem& item, int tile_wa
   const auto quads = [&](int part) {
     return reinterpret_cast<Quad*>(args.partial_sums()) + slot(part) * kQuads * 32 + lane_index();
   };
-  const auto own = [&](int q) { return sums[q / kQuadsPerStrip] + q % kQuadsPerStrip * 4; };
+  // A quad's order decides which registers hold the sums, in the mainloop too. FP8 adds each of
+  // wgmma's results to one there: swapping neighbours puts the two in different register banks.
+  const auto own = [&](int q, int i) -> float& {
+    return sums[q / kQuadsPerStrip][q % kQuadsPerStrip * 4 + (kFp8 ? i ^ 1 : i)];
+  };
 
 #pragma unroll
   for (int q = 0; q < kQuads; ++q) {
-    quads(item.part)[q * 32] = {own(q)[0], own(q)[1], own(q)[2], own(q)[3]};
+    quads(item.part)[q * 32] = {own(q, 0), own(q, 1), own(q, 2), own(q, 3)};
   }
   __syncwarp();
   int* counter = args.counters() + slot(0);
@@ -77,7 +81,7 @@ DEVICE bool gather_parts(const GemmArgs& args, const WorkItem& item, int tile_wa
   for (int q = 0; q < kQuads; ++q) {
     const Quad first = ptx::load_from_l2(quads(0)[q * 32].values);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) own(q)[i] = first[i];
+    for (int i = 0; i < 4; ++i) own(q, i) = first[i];
   }
 #pragma unroll 1
   for (int part = 1; part < item.parts; ++part) {
@@ -85,7 +89,7 @@ DEVICE bool gather_parts(const GemmArgs& args, const WorkItem& item, int tile_wa
     for (int q = 0; q < kQuads; ++q) {
       const Quad next = ptx::load_from_l2(quads(part)[q * 32].values);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) own(q)[i] += next[i];
+      for (int i = 0; i < 4; ++i) own(q, i) += next[i];
     }
   }
   return true;
