@@ -7,6 +7,9 @@
 constexpr bool kDoubleBuffered = DOUBLE_BUFFERED;
 static_assert(!kDoubleBuffered || kSlabs * kStrips == 1);
 
+// A longer loop pays where the tensor cores set the pace, which is with many tokens.
+constexpr int kUnrolledSteps = kTransposed ? 4 : 8;
+
 // One strip's product over one slab, and this thread's scales for it.
 class Block {
  public:
@@ -63,7 +66,7 @@ class Block {
 
 DEVICE void multiply_single_buffered(Ring& ring, int warpgroup, int steps, Sums& sums) {
   Block block;
-#pragma unroll 4
+#pragma unroll kUnrolledSteps
   for (int step = 0; step < steps; ++step, ring.advance()) {
     wait_for_operands(ring);
 #pragma unroll
@@ -76,7 +79,10 @@ DEVICE void multiply_single_buffered(Ring& ring, int warpgroup, int steps, Sums&
   }
 }
 
-DEVICE void multiply_double_buffered(Ring& ring, int warpgroup, int steps, Sums& sums) {
+// Takes as many runs of `kRun` steps as there are. The compiler serialises wgmmas that are in
+// flight at a loop's end, so each run ends with none.
+template <int kRun>
+DEVICE void multiply_double_buffered(Ring& ring, int warpgroup, int& steps, Sums& sums) {
   Block blocks[2];
   int stages[2];
   const auto start = [&](int i) {
@@ -89,8 +95,6 @@ DEVICE void multiply_double_buffered(Ring& ring, int warpgroup, int steps, Sums&
     Ring::release(stages[i]);
     blocks[i].add_to(sums[0]);
   };
-  // The compiler serialises wgmmas that are in flight at a loop's end, so they go in runs.
-  constexpr int kRun = 4;
 #pragma unroll 1
   for (; steps >= kRun; steps -= kRun) {
     start(0);
@@ -103,19 +107,17 @@ DEVICE void multiply_double_buffered(Ring& ring, int warpgroup, int steps, Sums&
     ptx::wgmma_wait<0>();
     finish((kRun - 1) % 2);
   }
-#pragma unroll 1
-  for (; steps > 0; --steps) {
-    start(0);
-    ptx::wgmma_wait<0>();
-    finish(0);
-  }
 }
 
 template <class Callback>
 DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback on_issued) {
   clear(sums);
   if constexpr (kDoubleBuffered) {
-    multiply_double_buffered(ring, warpgroup, steps, sums);
+    if constexpr (kUnrolledSteps > 4) {
+      multiply_double_buffered<kUnrolledSteps>(ring, warpgroup, steps, sums);
+    }
+    multiply_double_buffered<4>(ring, warpgroup, steps, sums);
+    multiply_double_buffered<1>(ring, warpgroup, steps, sums);
   } else {
     multiply_single_buffered(ring, warpgroup, steps, sums);
   }
