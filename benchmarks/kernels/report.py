@@ -86,7 +86,7 @@ def plot(path: Path, tables: Mapping[str, Table], run: Sequence[Figures]) -> Non
 
     columns = min(len(run), 3)
     rows = -(-len(run) // columns)
-    page = Figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
+    page = Figure(figsize=(4.2 * columns, 3.7 * rows), layout="constrained")
     for place, figures in enumerate(run, start=1):
         table, panel = tables[figures.table], page.add_subplot(rows, columns, place)
         _, baseline = table.comparisons[0]
@@ -99,6 +99,8 @@ def plot(path: Path, tables: Mapping[str, Table], run: Sequence[Figures]) -> Non
         panel.set(xscale="log", xlabel="m", ylabel="speed-up")
         panel.set_xticks(table.tokens, map(str, table.tokens))
         panel.minorticks_off()
-        panel.legend(fontsize="small", frameon=False)
+        panel.legend(
+            loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, fontsize=8, frameon=False
+        )
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "gemmtune"}):  # The same each time.
         page.savefig(path, metadata={"Date": None})
