@@ -223,6 +223,10 @@ class Session:
         """Send the last counts and disconnect. The table, kernels and graphs go on working."""
         self._local.close()
 
+    def __deepcopy__(self, _: object) -> Self:
+        """Copies of a model share its connection."""
+        return self
+
     def __enter__(self) -> Self:
         return self
 

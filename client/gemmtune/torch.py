@@ -77,6 +77,11 @@ class TunedLinear(nn.Module):
             self.weight = weight
         self.register_parameter("bias", bias)
 
+    @property
+    def weight_header(self) -> Tensor:
+        """Empty for a dense weight. Checkpointers look for each key of a state as an attribute."""
+        return torch.tensor(self._header, dtype=torch.int64, device="cpu")
+
     def forward(self, x: Tensor) -> Tensor:
         invariant, pdl = self.batch_invariant, self.pdl
         if torch.compiler.is_compiling():
@@ -104,18 +109,19 @@ class TunedLinear(nn.Module):
     def _save_to_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         super()._save_to_state_dict(state, prefix, *rest)
         if self._header:
-            state[prefix + _HEADER_NAME] = torch.tensor(self._header, device="cpu")
+            state[prefix + _HEADER_NAME] = self.weight_header
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Packed weights of other formats can have the same shape, so the header must match."""
         *_, missing_keys, _, errors = rest
         key = prefix + _HEADER_NAME
-        if self._header and key not in state:
+        saved = state.pop(key, None) if self._header else None
+        if self._header and saved is None:
             missing_keys.append(key)
-        elif self._header and (saved := state.pop(key).tolist()) != self._header:
+        elif saved is not None and not saved.is_meta and saved.tolist() != self._header:
             errors.append(
-                f"{key} is {saved}, but this layer's is {self._header}: the weight was packed for "
-                "another size, type, format or layout version"
+                f"{key} is {saved.tolist()}, but this layer's is {self._header}: the weight was "
+                "packed for another size, type, format or layout version"
             )
             return
         super()._load_from_state_dict(state, prefix, *rest)

@@ -101,6 +101,22 @@ def test_a_state_packed_for_another_type_is_refused(stand_in):
         loaded.load_state_dict(state)
 
 
+def test_a_quantised_model_can_be_copied_and_checkpointed(stand_in):
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    model, x = mlp(), random(4, 256)
+    gemmtune.torch.swap_linear(model, frozen_client(), quantise="fp8")
+    twin = copy.deepcopy(model)
+    assert twin[0].weight_data.data_ptr() != model[0].weight_data.data_ptr()
+    with torch.no_grad():
+        assert torch.equal(twin(x), model(x))
+
+    state = get_model_state_dict(model)
+    assert state.keys() == model.state_dict().keys()
+    twin.load_state_dict({name: tensor.to("meta") for name, tensor in state.items()}, assign=True)
+    assert twin[0].weight_data.is_meta
+
+
 def test_replaced_scales_take_effect(stand_in):
     model, x = mlp(), random(4, 256)
     gemmtune.torch.swap_linear(model, frozen_client(), quantise="fp8")
