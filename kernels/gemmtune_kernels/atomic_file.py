@@ -14,7 +14,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
     Unless it is `durable`, a power cut may still damage it, so its reader must check it.
     """
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    draft = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}")
     try:
         with draft.open("xb") as file:
             yield file
