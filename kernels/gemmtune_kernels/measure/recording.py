@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from gemmtune_kernels.atomic_file import write_atomically
 from gemmtune_kernels.device import DeviceClass, parse_device
 from gemmtune_kernels.errors import UnknownDevice
 from gemmtune_kernels.problem import Problem
@@ -43,9 +44,7 @@ class Recording:
             ],
         }
         text = json.dumps(document, separators=(",", ":"))
-        unfinished = path.with_name(path.name + ".part")
-        unfinished.write_bytes(gzip.compress(text.encode(), mtime=0))
-        unfinished.replace(path)
+        write_atomically(path, gzip.compress(text.encode(), mtime=0))
 
     @classmethod
     def load(cls, path: Path) -> Self:
