@@ -17,8 +17,8 @@ def export_snapshot(
     as_json: Json = False,
 ) -> None:
     """Write the best results and the pins to a snapshot."""
-    if not target.remote:
-        require_existing(target.db)
+    if not (target.remote or target.db):
+        require_existing(None)  # Connecting checks a named database, but would make the default.
     with target.connect(device=target.device_or_replayed(device)) as client:
         count = client.export_snapshot(file)
     if as_json:
