@@ -113,17 +113,17 @@ class TunedLinear(nn.Module):
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Packed weights of other formats can have the same shape, so the header must match."""
-        *_, missing_keys, _, errors = rest
-        key = prefix + _HEADER_NAME
-        saved = state.pop(key, None) if self._header else None
-        if self._header and saved is None:
-            missing_keys.append(key)
-        elif saved is not None and not saved.is_meta and saved.tolist() != self._header:
-            errors.append(
-                f"{key} is {saved.tolist()}, but this layer's is {self._header}: the weight was "
-                "packed for another size, type, format or layout version"
-            )
-            return
+        if self._header:
+            *_, missing_keys, _, errors = rest
+            key = prefix + _HEADER_NAME
+            if (saved := state.pop(key, None)) is None:
+                missing_keys.append(key)
+            elif not saved.is_meta and saved.tolist() != self._header:
+                errors.append(
+                    f"{key} is {saved.tolist()}, but this layer's is {self._header}: the weight "
+                    "was packed for another size, type, format or layout version"
+                )
+                return
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _quantised_weight(self) -> QuantisedWeight:
