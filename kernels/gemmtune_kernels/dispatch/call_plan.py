@@ -128,7 +128,7 @@ class CallPlan:
     ) -> CallMover:
         """The scratch memory holds the reordered tokens, and then the workspace."""
         source = operands.a
-        operands.a = source._replace(indices=0, rows=self._m)
+        operands.a = source._replace(address=0, indices=0, rows=self._m)
         move = kernel.mover(operands, True)  # Only the tokens can have changed since it began.
 
         def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:

@@ -20,13 +20,13 @@ class PlannedKernel(PreparedKernel):
         geometry = self._geometry(operands.m)
         if not geometry.blocks:
             return lambda *_: launch_nothing
-        *maps, arguments = self._context.run(self._parameters, operands, pdl)
-        moved_arguments = address_replacer(arguments)
-        moving_maps = [
-            (place, self._encoder(form, operands), form.operand == "a")
-            for place, form in enumerate(self.plan.tensor_maps)
-            if form and form.operand != "b"
-        ]
+        moved_arguments = address_replacer(pack_gemm_args(self.plan, operands, 0, pdl))
+        maps, moving_maps = [bytes(TENSOR_MAP_BYTES)] * len(self.plan.tensor_maps), []
+        for place, form in enumerate(self.plan.tensor_maps):
+            if form and form.operand == "b":
+                maps[place] = self._context.run(self._encoder(form, operands), operands.b.address)
+            elif form:
+                moving_maps.append((place, self._encoder(form, operands), form.operand == "a"))
 
         def move(a: int, u: int, d: int, workspace: int, stream: int) -> BoundLaunch:
             parameters = [*maps, moved_arguments(a, u, d, workspace)]
@@ -44,15 +44,6 @@ class PlannedKernel(PreparedKernel):
     def _geometry(self, m: int) -> Geometry:
         plan = self.plan
         return Geometry(plan.grid.blocks(m), plan.threads, plan.shared_bytes, plan.cluster)
-
-    def _parameters(self, operands: Operands, pdl: bool) -> list[bytes]:
-        maps = [
-            self._encoder(form, operands)(getattr(operands, form.operand).address)
-            if form
-            else bytes(TENSOR_MAP_BYTES)
-            for form in self.plan.tensor_maps
-        ]
-        return [*maps, pack_gemm_args(self.plan, operands, 0, pdl)]
 
     def _encoder(self, form: TensorMap, operands: Operands) -> Encoder:
         matrix = getattr(operands, form.operand)
