@@ -17,8 +17,8 @@ from gemmtune_kernels.formats.fp8_activations import Fp8Activations
 from gemmtune_kernels.formats.weight import QuantisedWeight
 from gemmtune_kernels.values.layout import GATED_ACTIVATIONS, GateUp, Scaling
 
-_DENSE_OPTIONS = {"": Options()} | {
-    each: Options(each, GateUp.CONCATENATED) for each in GATED_ACTIVATIONS
+_DENSE_OPTIONS = {"": Options(pdl=True)} | {
+    each: Options(each, GateUp.CONCATENATED, pdl=True) for each in GATED_ACTIVATIONS
 }
 """By epilogue."""
 

@@ -88,7 +88,7 @@ class Takeover:
         batches: Batches,
     ) -> EngineLinear:
         out_dtype = dtype if weight.activation_scheme else None  # FP8 tokens do not say it.
-        layer = self._client.prepare(weight, bias, epilogue, out_dtype=out_dtype)
+        layer = self._client.prepare(weight, bias, epilogue, out_dtype=out_dtype, pdl=True)
         problem = problem_of(layer, parse_element(dtype))
         self._take(name, (problem,), batches, rows_per_token=1)
         self._gemms[name] = problem.with_m(1)
@@ -106,7 +106,7 @@ class Takeover:
         top_k: int,
     ) -> Experts:
         experts = self._client.prepare_experts(
-            gate_up, down, epilogue=epilogue, expert_map=expert_map
+            gate_up, down, epilogue=epilogue, expert_map=expert_map, pdl=True
         )
         forms = experts.problems(parse_element(dtype))
         self._take(name, forms, batches, top_k)

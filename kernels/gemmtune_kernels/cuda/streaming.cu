@@ -103,7 +103,6 @@ DEVICE void add_and_store(const GemmArgs& args, const Tile& tile) {
 
 extern "C" __global__ void __launch_bounds__(kWarps * kWarpThreads, MIN_RESIDENT_BLOCKS)
     streaming(const __grid_constant__ GemmArgs args) {
-  ptx::let_next_kernel_start();
   if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
   Tile tile;
   if (!TileScheduler<kTileM, kTileN>(args).locate(blockIdx.x, tile)) return;

@@ -1,6 +1,7 @@
 """Record this machine's GPU for replay: `python -m gemmtune_kernels.search.record FILE`."""
 
 import argparse
+import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from gemmtune_kernels.search.replay import SUFFIX
 from gemmtune_kernels.search.search import anticipate, tune
 from gemmtune_kernels.timing.criteria import StoppingCriterion
 from gemmtune_kernels.timing.timer import load_cupy
-from gemmtune_kernels.values.errors import GemmtuneError
+from gemmtune_kernels.values.errors import GemmtuneError, InvalidProblem, UnknownDevice
 from gemmtune_kernels.values.spec import LaunchSpec
 
 _LLAMA_8B = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
@@ -29,14 +30,19 @@ _RIGHT = (Outcome.OUTRUN, Outcome.FINALIST)
 
 
 class Recorder:
-    """Tunes exhaustively, and keeps each first heat: the one race that every candidate is in."""
+    """Tunes, and keeps each first heat. At `exhaustive` effort, every candidate is in that race."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: Gpu, effort: Effort = Effort.EXHAUSTIVE) -> None:
         self.recording = Recording(gpu.name, gpu.device_class, gpu.environment, {})
-        self._gpu = _RaceLog(gpu)
+        self._gpu, self._effort = _RaceLog(gpu), effort
+
+    def add_to(self, earlier: Recording) -> None:
+        if earlier.device_class != self.recording.device_class:
+            raise UnknownDevice(f"the file is a recording of another card, {earlier.card}")
+        self.recording.races.update(earlier.races)
 
     def tune(self, problem: Problem) -> TuneResult:
-        result = tune(self._gpu, TuneRequest(problem=problem, effort=Effort.EXHAUSTIVE))
+        result = tune(self._gpu, TuneRequest(problem=problem, effort=self._effort))
         right = {candidate.spec for candidate in result.candidates if candidate.outcome in _RIGHT}
         first_heat = self._gpu.races[0]
         self.recording.races[problem] = {s: t for s, t in first_heat.items() if s in right}
@@ -88,12 +94,26 @@ def _layer(text: str) -> tuple[int, int]:
     return n, k
 
 
+def listed_problems(path: Path) -> list[Problem]:
+    try:
+        rows = json.loads(path.read_bytes())
+        return [Problem(**{name: row[name] for name in row.keys() - {"layers"}}) for row in rows]
+    except (ValueError, TypeError, AttributeError) as error:
+        message = f"{path} is not what `gemmtune shapes --json` prints: {error}"
+        raise InvalidProblem(message) from None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help=f"ends in {SUFFIX}")
     parser.add_argument("--layers", nargs="+", type=_layer, default=_LLAMA_8B, metavar="NxK")
     parser.add_argument("--m", nargs="+", type=int, default=[1, 16, 64, 256, 1024, 4096])
     parser.add_argument("--dtype", nargs="+", default=["bf16"])
+    parser.add_argument(
+        "--problems", type=Path, metavar="FILE", help="these instead, from `gemmtune shapes --json`"
+    )
+    parser.add_argument("--effort", type=Effort, choices=list(Effort), default=Effort.EXHAUSTIVE)
+    parser.add_argument("--add", action="store_true", help="keep the races that the file holds")
     options = parser.parse_args()
     if not options.file.name.endswith(SUFFIX):
         parser.error(f"the file's name must end in {SUFFIX}")
@@ -108,9 +128,13 @@ def main() -> None:
             for n, k in options.layers
             for m in options.m
         ]
+        if options.problems:
+            problems = listed_problems(options.problems)
         gpu = CudaGpu()
-        anticipate(gpu, (TuneRequest(problem=p, effort=Effort.EXHAUSTIVE) for p in problems))
-        recorder = Recorder(gpu)
+        recorder = Recorder(gpu, options.effort)
+        if options.add:
+            recorder.add_to(Recording.load(options.file))
+        anticipate(gpu, (TuneRequest(problem=p, effort=options.effort) for p in problems))
         for problem in problems:
             result = recorder.tune(problem)
             recorder.recording.save(options.file)  # A run that is cut short keeps what it has.

@@ -55,7 +55,7 @@ class TensorMap:
     """A tiled TMA map. Its address and row stride are the operand's.
 
     Maps are untyped (unsigned integers of `element_bytes`), fill with zeros, do not interleave,
-    and promote to L2 in 256 bytes.
+    and promote to L2 in 128 bytes.
     """
 
     operand: Literal["a", "b", "d"]

@@ -186,9 +186,14 @@ void mbarrier_arrive_remote(SharedAddress barrier) {
   cluster.remote_arrivals.push_back(barrier);
 }
 
-void mbarrier_wait(SharedAddress barrier, u32 parity) {
+bool mbarrier_test(SharedAddress barrier, u32 parity) {
   if (parity > 1) fail("a parity is 0 or 1, not %u", parity);
   own_shared(barrier, 8, 8);
+  return mbarrier_at(barrier).parity != parity;
+}
+
+void mbarrier_wait(SharedAddress barrier, u32 parity) {
+  mbarrier_test(barrier, parity);
   Mbarrier& state = mbarrier_at(barrier);
   ++state.waiters;
   sleep_while(state.parity, parity, "waiting on the mbarrier", barrier);

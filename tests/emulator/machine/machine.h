@@ -44,6 +44,7 @@ void cluster_wait();
 void mbarrier_init(SharedAddress barrier, int arrivals);
 void mbarrier_arrive(SharedAddress barrier, int expected_bytes);
 void mbarrier_arrive_remote(SharedAddress barrier);
+bool mbarrier_test(SharedAddress barrier, u32 parity);
 void mbarrier_wait(SharedAddress barrier, u32 parity);
 
 // copies.cpp

@@ -26,10 +26,11 @@ from gemmtune_kernels.values.plan import Axis, KernelSource, TensorMap
 from gemmtune_kernels.values.rounding import ceil_div
 
 STRIP_ROWS = 64
-WARPGROUP_THREADS = 128
+WARP_THREADS, WARPGROUP_THREADS = 32, 128
 BARRIER_AREA_BYTES = 1024
 MAX_STAGES = 24
 _SLAB_ROW_BYTES = 128
+_MOST_TOKENS_FOR_ONE_WARP = 32
 
 
 class Multicast(NamedTuple):
@@ -110,6 +111,13 @@ class HopperKernel(Kernel):
     def copies_rows(self, problem: Problem) -> bool:
         return copies_tokens(problem) or self.copies_weights(problem)
 
+    def copy_threads(self, problem: Problem) -> int:
+        """Those that fetch what TMA cannot. One warp is enough for scales, or a few tokens."""
+        many_tokens = copies_tokens(problem) and self.tile_m > _MOST_TOKENS_FOR_ONE_WARP
+        if many_tokens or self.copies_weights(problem):
+            return WARPGROUP_THREADS
+        return WARP_THREADS if copies_tokens(problem) or self.scale_bytes(problem) else 0
+
     def tiles(self, problem: Problem) -> int:
         """Those that a launch is expected to compute, padding of clusters included."""
         along_m, along_n = self.multicast
@@ -162,6 +170,7 @@ class HopperKernel(Kernel):
             wgmma_n=self.mma_n,
             cluster_m=along_m,
             cluster_n=along_n,
+            copy_threads=self.copy_threads(problem),
             stage_bytes=self.stage_bytes(problem),
             barrier_area_bytes=BARRIER_AREA_BYTES,
             max_stages=MAX_STAGES,

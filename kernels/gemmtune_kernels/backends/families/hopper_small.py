@@ -6,7 +6,13 @@ from functools import lru_cache
 from typing import Self
 
 from gemmtune_kernels.backends.families.cost import Work
-from gemmtune_kernels.backends.families.hopper import BARRIER_AREA_BYTES, MAX_STAGES, HopperKernel
+from gemmtune_kernels.backends.families.hopper import (
+    BARRIER_AREA_BYTES,
+    MAX_STAGES,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    HopperKernel,
+)
 from gemmtune_kernels.backends.families.kernel import Setting, blocks_that_fit
 from gemmtune_kernels.backends.families.mainloops import (
     BYTES,
@@ -100,7 +106,10 @@ class HopperSmall(HopperKernel):
         )
 
     def plan(self, spec: LaunchSpec, problem: Problem, device: DeviceClass) -> LaunchPlan:
-        column_blocks = ceil_div(problem.n, self.tile_n) * spec.split_k
+        grid = Grid(self.tile_m, ceil_div(problem.n, self.tile_n) * spec.split_k, problem.groups)
+        shared_bytes = self._shared_bytes(Setting(spec.split_k, spec.stages), problem)
+        if spec.split_k <= 2:  # Wider clusters need the slack, to fit into their groups of SMs.
+            shared_bytes = max(shared_bytes, _bytes_that_spread(grid.blocks(problem.m), device))
         return LaunchPlan(
             source=self.source(
                 problem,
@@ -110,9 +119,9 @@ class HopperSmall(HopperKernel):
                 threads=self._threads(problem),
                 min_resident_blocks=self._most_resident_blocks(problem),
             ),
-            grid=Grid(self.tile_m, column_blocks, problem.groups),
+            grid=grid,
             threads=self._threads(problem),
-            shared_bytes=self._shared_bytes(Setting(spec.split_k, spec.stages), problem),
+            shared_bytes=shared_bytes,
             cluster=spec.split_k,
             tensor_maps=self.operand_maps(problem),
             n=problem.n,
@@ -137,8 +146,8 @@ class HopperSmall(HopperKernel):
         return BARRIER_AREA_BYTES + max(ring_bytes, self._inbox_bytes(setting.split_k))
 
     def _threads(self, problem: Problem) -> int:
-        loading_warps = 4 if self.copies_rows(problem) else 2 if self.scale_bytes(problem) else 1
-        return self.math_threads + 32 * loading_warps
+        loading_threads = min(self.copy_threads(problem) + WARP_THREADS, WARPGROUP_THREADS)
+        return self.math_threads + loading_threads
 
     def _most_resident_blocks(self, problem: Problem) -> int:
         """As many as leave each thread the registers it needs; the compiler is held to this."""
@@ -146,6 +155,14 @@ class HopperSmall(HopperKernel):
         for_adding_parts = 56 if self.teams == 1 else 72
         registers = max(self.mainloop_registers(problem) + spare, for_adding_parts)
         return min(blocks_that_fit(self._threads(problem), registers), _MOST_RESIDENT_BLOCKS)
+
+
+def _bytes_that_spread(blocks: int, device: DeviceClass) -> int:
+    """With this much shared memory each, no SM can take more than its share of the blocks.
+
+    A launch that starts early would otherwise pile them up on the first SMs that have room.
+    """
+    return device.shared_bytes_per_sm // (ceil_div(max(blocks, 1), device.sm_count) + 1)
 
 
 @lru_cache(maxsize=4096)

@@ -55,10 +55,12 @@ static_assert(kStageBytes == STAGE_BYTES, "must match hopper.py");
 constexpr bool kCopiesTokens = kStridingA == Striding::kIndexed || kTokenTable;
 constexpr bool kCopiesWeights = kWeightTable && !kInBlobs;
 constexpr bool kCopiesRows = kCopiesTokens || kCopiesWeights;
-constexpr int kCopyThreads = kCopiesRows ? kWarpgroupThreads : kBlockScaled ? kWarpThreads : 0;
+constexpr int kCopyThreads = COPY_THREADS;
+static_assert((kCopyThreads > 0) == (kCopiesRows || kBlockScaled), "must match hopper.py");
 
-// The last loading warp drives TMA. Beside a warp that copies scales, it does nothing else.
-constexpr int kLoaderThreads = kCopiesRows ? kCopyThreads : kCopyThreads + kWarpThreads;
+// The last loading warp drives TMA. Beside a single warp that copies, it does nothing else.
+constexpr int kLoaderThreads =
+    kCopyThreads == kWarpgroupThreads ? kCopyThreads : kCopyThreads + kWarpThreads;
 
 // The shuffle tells the compiler that a warp agrees on this, which keeps it in uniform registers.
 DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }

@@ -32,18 +32,26 @@ class Loader {
     return kBlockScaled ? BlockScales::copying_threads(args) : kCopyThreads;
   }
 
-  // Waits for the previous kernel. Under PDL the weights of the ring's first lap set out before
-  // that. Returns the first step that has yet to ask for its weights.
+  // Asks for weights until the previous kernel has ended, or the ring is full. Any more would
+  // hold up the first tokens, which queue behind them. Returns the first step left unopened.
   DEVICE int start(Ring ring, KRange steps, const GemmArgs& args) const {
     int step = steps.begin;
     if (!kGrouped && args.starts_early) {
 #pragma unroll 1
-      for (; step < steps.end && ring.on_first_lap(); ++step, ring.advance()) {
+      do {
         if (drives_tma_ && ptx::elect_one()) open_stage(ring, step);
-      }
+        ++step, ring.advance();
+      } while (step < steps.end && ring.on_first_lap() &&
+               !__ballot_sync(~0u, ptx::has_ended(Ring::start_barrier(), 0)));
     }
     ptx::wait_for_previous_kernel();
     return step;
+  }
+
+  // What the warps that multiply call instead.
+  static DEVICE void await_start(u32 warp) {
+    ptx::wait_for_previous_kernel();
+    if (!kGrouped && warp == 0 && ptx::elect_one()) ptx::arrive(Ring::start_barrier());
   }
 
   DEVICE void load(Ring& ring, KRange steps, int first_unopened) const {
@@ -66,10 +74,8 @@ class Loader {
     }
   }
 
-  // The next kernel is held back until now. Any sooner, its blocks would pile up on whichever SMs
-  // had room. A thread's copies, and the arrivals that follow them, must not outlive it.
+  // A thread's copies, and the arrivals that follow them, must not outlive it.
   static DEVICE void finish() {
-    ptx::let_next_kernel_start();
     if constexpr (kCopyThreads > 0) {
       ptx::commit_copies();
       ptx::wait_for_copies<0>();

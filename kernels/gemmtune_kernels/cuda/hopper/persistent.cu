@@ -124,7 +124,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     ptx::grow_registers<kMathRegisters>();
-    ptx::wait_for_previous_kernel();
+    Loader::await_start(warp);
     multiply_tiles(out_map, args, queue, first, warp);
   }
 }

@@ -17,6 +17,8 @@ class Ring {
                 "must match hopper.py");
 
   static DEVICE SharedAddress spare_barrier() { return ptx::shared_base() + 16 * kMaxStages; }
+  // Its first phase ends with the previous kernel. Unlike the wait for that, it can be polled.
+  static DEVICE SharedAddress start_barrier() { return spare_barrier() + 8; }
   static DEVICE SharedAddress reserved_area() { return ptx::shared_base() + kBarrierAreaBytes; }
 
   // A party may start at a later stage and skip stages, if `stride` divides their number.
@@ -35,6 +37,7 @@ class Ring {
       ptx::init_barrier(full_barrier(stage), 1 + copying_threads);
       ptx::init_barrier(empty_barrier(stage), kTileWarps * kMulticastBlocks);
     }
+    if (!kGrouped && warp == warps - 1) ptx::init_barrier(start_barrier(), 1);
     ptx::publish_barriers();
   }
 
@@ -64,6 +67,11 @@ class Ring {
   DEVICE void advance() {
     stage_ += stride_;
     if (stage_ >= stages_) stage_ -= stages_, ++lap_;
+  }
+
+  DEVICE void retreat() {
+    stage_ -= stride_;
+    if (stage_ < 0) stage_ += stages_, --lap_;
   }
 
   DEVICE void skip(u32 steps) {

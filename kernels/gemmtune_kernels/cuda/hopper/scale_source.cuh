@@ -22,8 +22,8 @@ class BlockScales {
     if constexpr (kGathered) {
       const auto tokens = args.tokens(tile.group);
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        const int row = min(tile.row + pass * kThreads + thread, tile.group_rows - 1);
+      for (int pass = 0; pass < kPasses && may_copy(); ++pass) {
+        const int row = min(tile.row + pass * kTokenThreads + thread, tile.group_rows - 1);
         gathered_tokens_[pass] = tokens.indices ? tokens.physical_row(row) : tile.group_start + row;
       }
     }
@@ -58,12 +58,12 @@ class BlockScales {
       if constexpr (kGathered) {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          const int row = pass * kThreads + thread;
+          const int row = pass * kTokenThreads + thread;
           if (row < tokens_) copy_scale(row, args_.u.at(0, gathered_tokens_[pass], block));
         }
       } else if (kScalesTokens && !in_line(args_)) {
 #pragma unroll 1
-        for (int row = thread; row < tokens_; row += kThreads) {
+        for (int row = thread; row < tokens_; row += kTokenThreads) {
           copy_scale(row, args_.u.at(0, first_token_ + row, block));
         }
       }
@@ -72,8 +72,7 @@ class BlockScales {
 
  private:
   static constexpr bool kGathered = kScalesTokens && kStridingA == Striding::kIndexed;
-  static constexpr int kThreads = kCopiesRows ? kWarpgroupThreads : kWarpThreads;
-  static constexpr int kPasses = (kTileM + kThreads - 1) / kThreads;
+  static constexpr int kPasses = (kTileM + kTokenThreads - 1) / kTokenThreads;
 
   DEVICE int line_bytes() const { return round_up(tokens_ * sizeof(float), 16); }
   DEVICE int k_block(int step, int slab) const {

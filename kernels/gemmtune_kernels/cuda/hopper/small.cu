@@ -8,6 +8,7 @@
 #include "hopper/loader.cuh"
 #include "hopper/mainloop.cuh"
 #include "hopper/row_scales.cuh"
+#include "hopper/timeline.cuh"
 
 constexpr int kSplitK = SPLIT_K, kTeams = TEAMS;
 constexpr bool kClustered = kSplitK > 1, kSplit = kSplitK * kTeams > 1;
@@ -31,6 +32,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
                  const __grid_constant__ TensorMap weight_map,
                  const __grid_constant__ GemmArgs args) {
   const u32 warp = warp_index(), rank = blockIdx.x % kSplitK;
+  timeline::mark(timeline::kEntry);
   if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map);
 
   if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
@@ -45,6 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();
     loader.load(ring, steps, loader.start(ring, steps, args));
     Loader::finish();
+    timeline::mark_last_byte(ring);
     // No sooner than needed, since under compute-sanitizer an arrival waits for all the others.
     if (kClustered && kInboxReusesRing) ptx::cluster_arrive();
     if (kClustered) ptx::cluster_wait();
@@ -58,15 +61,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
   }
   ptx::named_sync(kBarriersReady, kThreads);
   if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();
-  ptx::wait_for_previous_kernel();
+  Loader::await_start(warp);
 
   const u32 team = warp / kTileWarps, warpgroup = warp % kTileWarps / 4;
   const Epilogue epilogue(args, tile.group, tile.group_rows);
   Ring ring(args.stages, kReservedBytes, team, kTeams);
   const RowScales scales(args, tile, warpgroup);
+  timeline::mark_first_byte(ring);
   Sums sums;
   multiply(ring, warpgroup, ceil_div(steps.size() - team, kTeams), sums, [] {});
   scales.apply(sums);
+  timeline::mark(timeline::kSummed);
 
   if (kClustered && kInboxReusesRing) ptx::cluster_arrive();
   if (kClustered) ptx::cluster_wait();
@@ -83,4 +88,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     ptx::named_sync(kLocalPartsSent, kMathThreads);
     inbox.add_and_store(epilogue, tile, warp, kMathWarps);
   }
+  timeline::mark(timeline::kExit);
 }

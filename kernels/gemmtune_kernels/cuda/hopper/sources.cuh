@@ -11,6 +11,11 @@
 // The loading warps follow whole warpgroups that multiply.
 DEVICE u32 loader_thread() { return threadIdx.x % kWarpgroupThreads; }
 
+constexpr int kTokenThreads = kCopyThreads ? kCopyThreads : kWarpThreads;
+
+// A warp that only drives TMA should not wait for indices before it asks for the first weights.
+DEVICE bool may_copy() { return int(loader_thread()) < kCopyThreads; }
+
 // Weights that only one tile reads should not push anything else out of L2.
 DEVICE ptx::L2Policy weight_policy(const Tile& tile) {
   const bool read_once = tile.group_rows <= kTileM * kClusterM;
@@ -81,14 +86,14 @@ struct WeightBoxes : BoxSource<kTypeB, kTileN, kClusterM, kConcatenated, kGroupe
 
 // Rows found through `resolve`, copied into the layout that TMA would give. Rows past the end
 // keep what the stage held before, which reaches only outputs that are never stored.
-template <Element kElement, int kRows, bool kGathered, bool kInterleaves = false>
+template <Element kElement, int kRows, int kThreads, bool kGathered, bool kInterleaves = false>
 struct CopiedSource : Source {
   static constexpr int kChunkBytes = 16;
   static constexpr int kRowThreads = kSlabRowBytes / kChunkBytes;
-  static constexpr int kRowsPerPass = kWarpgroupThreads / kRowThreads;
+  static constexpr int kRowsPerPass = kThreads / kRowThreads;
   static constexpr int kPasses = (kRows + kRowsPerPass - 1) / kRowsPerPass;
   // A pass covers one run of gate rows and one of up rows.
-  static_assert(kRowsPerPass == 2 * kGateInterleave);
+  static_assert(!kInterleaves || kRowsPerPass == 2 * kGateInterleave);
   static constexpr int kStoredRowsPerPass = kInterleaves ? kGateInterleave : kRowsPerPass;
   static constexpr int kElementBytes = kBits<kElement> / 8;
   static constexpr int kSlabs = kTileK * kElementBytes / kSlabRowBytes;
@@ -103,14 +108,14 @@ struct CopiedSource : Source {
         own_row(first_row + loader_thread() / kRowThreads),
         rows_left(min(end_row, first_row + kRows) - own_row) {
 #pragma unroll
-    for (int pass = 0; kGathered && pass < kPasses; ++pass) {
+    for (int pass = 0; kGathered && pass < kPasses && may_copy(); ++pass) {
       gathered_rows[pass] = matrix.physical_row(min(own_row + pass * kRowsPerPass, end_row - 1));
     }
     if (kInterleaves) own_row = stored_row(own_row, end_row);
   }
 
   DEVICE void copy(SharedAddress target, int step) const {
-    target += swizzled<kSlabRowBytes>(loader_thread() * kChunkBytes);
+    const u32 own_chunk = swizzled<kSlabRowBytes>(loader_thread() * kChunkBytes);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       const int offset =
@@ -123,19 +128,23 @@ struct CopiedSource : Source {
       for (int pass = 0; pass < kPasses; ++pass) {
         if (pass * kRowsPerPass >= left) continue;
         const u32 source_row = kGathered ? gathered_rows[pass] : row + pass * kStoredRowsPerPass;
-        ptx::copy_async<kChunkBytes>(target + (slab * kRows + pass * kRowsPerPass) * kSlabRowBytes,
+        // The swizzle repeats every eight rows, and distributes over an exclusive or.
+        const int first = slab * kRows + pass * kRowsPerPass;
+        const u32 in_pattern = own_chunk ^ swizzled<kSlabRowBytes>(first % 8 * kSlabRowBytes);
+        ptx::copy_async<kChunkBytes>(target + in_pattern + first / 8 * 8 * kSlabRowBytes,
                                      column + u64(source_row) * row_bytes, valid_bytes);
       }
     }
   }
 };
 
-struct CopiedTokens : CopiedSource<kTypeA, kTileM, kStridingA == Striding::kIndexed> {
+struct CopiedTokens
+    : CopiedSource<kTypeA, kTileM, kTokenThreads, kStridingA == Striding::kIndexed> {
   DEVICE CopiedTokens(const TensorMap&, const GemmArgs& args, const Tile& tile)
       : CopiedSource(args.tokens(tile.group), tile.row, tile.group_rows, args.k) {}
 };
 
-struct CopiedWeights : CopiedSource<kTypeB, kTileN, false, kConcatenated> {
+struct CopiedWeights : CopiedSource<kTypeB, kTileN, kWarpgroupThreads, false, kConcatenated> {
   DEVICE CopiedWeights(const TensorMap&, const GemmArgs& args, const Tile& tile)
       : CopiedSource({args.weights(tile.group).base}, tile.column, args.n, args.k) {}
 };

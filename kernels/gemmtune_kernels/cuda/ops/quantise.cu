@@ -86,7 +86,6 @@ extern "C" __global__ void quantise_blocks(const __grid_constant__ QuantiseArgs 
   const int part = threadIdx.x % kRunsPerBlockScale;
   // Lanes past the last row stay for the shuffles.
   const int column = row < args.m ? (k_block * kRunsPerBlockScale + part) * kRun : args.k;
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
   const Run run = args.load(row, column);
@@ -102,7 +101,6 @@ extern "C" __global__ void quantise_blocks(const __grid_constant__ QuantiseArgs 
 extern "C" __global__ __launch_bounds__(1024) void quantise_rows(
     const __grid_constant__ QuantiseArgs args) {
   const int row = blockIdx.x, first_column = threadIdx.x * kRun, step = blockDim.x * kRun;
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
   const Run first_run = args.load(row, first_column);

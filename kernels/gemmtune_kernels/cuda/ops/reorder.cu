@@ -28,7 +28,6 @@ extern "C" __global__ void reorder(const __grid_constant__ ReorderArgs args) {
   const u32 runs = ceil_div(args.k, kRun), blocks_per_row = ceil_div(runs, blockDim.x);
   const u32 row = blockIdx.x / blocks_per_row;
   const u32 run = blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x;
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   if (run >= runs) return;
 

@@ -119,7 +119,6 @@ extern "C" __global__ __launch_bounds__(1024) void route(const __grid_constant__
   for (int i = threadIdx.x; i < words; i += blockDim.x) tallies.word(i) = 0;
   const int span_start = blockIdx.x * args.choices_per_block;
   const int span_end = min(span_start + args.choices_per_block, args.choices);
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   __syncthreads();
 

@@ -36,7 +36,6 @@ extern "C" __global__ __launch_bounds__(128, 4) void weighted_sum(
   constexpr int kLoadsInFlight = 8 / kHalvesPerValue;
   const int token = blockIdx.x / args.blocks_per_token;
   const int column = (blockIdx.x % args.blocks_per_token * blockDim.x + threadIdx.x) * RUN;
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   if (column >= args.n) return;
 

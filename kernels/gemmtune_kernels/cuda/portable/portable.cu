@@ -23,7 +23,6 @@ static_assert(TileWriter::kSharedBytes <= kStages * STAGE_BYTES);
 
 extern "C" __global__ void __launch_bounds__(kThreads, BLOCKS_PER_SM)
     portable(const __grid_constant__ GemmArgs args) {
-  ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
 
   const Assignment own = assign_block(args.split_k);

@@ -14,15 +14,12 @@ DEVICE void named_arrive(int barrier, int threads) {
 
 // Under programmatic dependent launch a kernel starts early. Until this returns it may read
 // constant weights and nothing else, and write nothing global. Otherwise it returns at once.
+//
+// Only then may the next kernel start, since others' kernels take it that all but the last have
+// ended.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -33,6 +33,16 @@ DEVICE void arrive_after_copies(SharedAddress barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(barrier) : "memory");
 }
 
+// Whether the phase of this parity has ended.
+DEVICE bool has_ended(SharedAddress barrier, u32 parity) {
+  u32 ended;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+      "selp.u32 %0, 1, 0, p; }"
+      : "=r"(ended) : "r"(barrier), "r"(parity) : "memory");
+  return ended;
+}
+
 // Returns once the phase of this parity has ended. SPIN_LIMIT turns a hang into a trap; it is
 // for development, since a dependent launch may rightly wait for any length of time.
 DEVICE void wait(SharedAddress barrier, u32 parity) {

@@ -10,7 +10,6 @@ inline void named_arrive(int barrier, int threads) {
 }
 
 inline void wait_for_previous_kernel() {}
-inline void let_next_kernel_start() {}
 
 inline bool elect_one() {
   machine::warp_sync();

@@ -17,6 +17,9 @@ inline void arrive_expecting(SharedAddress barrier, int bytes) {
   machine::mbarrier_arrive(barrier, bytes);
 }
 
+inline bool has_ended(SharedAddress barrier, u32 parity) {
+  return machine::mbarrier_test(barrier, parity);
+}
 inline void wait(SharedAddress barrier, u32 parity) { machine::mbarrier_wait(barrier, parity); }
 
 }  // namespace ptx

@@ -48,7 +48,7 @@ inline CUresult encode_map(const Tiling& tiling, CUtensorMap* map) {
   return cuTensorMapEncodeTiled(map, type, tiling.rank, const_cast<void*>(tiling.address),
                                 tiling.extents, tiling.strides_bytes, tiling.box, steps,
                                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
