@@ -172,6 +172,7 @@ def test_batch_invariance_allows_one_order_at_every_m(device, dtype):
         context = Context(device, Problem(m, 4096, 4096, dtype, batch_invariant=True))
         for spec in [context.estimate(), *(each.spec for each in context.candidates())]:
             orders.add(kernel_of(spec).reduction_order(Setting(spec.split_k, spec.stages)))
+            assert not dict(spec.params).get("scales_sums"), "it rounds otherwise than the rest"
         with pytest.raises(InfeasibleSpec, match="cublaslt cannot run"):
             context.adopt(cublaslt.DEFAULT_SPEC)
     assert orders == {"wgmma" if device == "h100" else "mma"}

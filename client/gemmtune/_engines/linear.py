@@ -2,6 +2,7 @@
 
 The op is given only the weight's own tensor, and finds the rest by its address. So every block of a
 model traces to the same graph, which is compiled once, and which holds nothing of this process.
+Every launch starts early, which is safe because no kernel writes a weight that we have taken.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 """Which of our own kernels serves each problem of a bundle, and for which m."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -93,8 +93,11 @@ def _best_own(context: Context, ranked: Sequence[RankedSpec]) -> RankedSpec:
 
 def _farthest_m(context: Context, spec: LaunchSpec, wanted_m: int) -> int:
     """`wanted_m` if the same plan holds there, and otherwise the problem's own m."""
-    there = Context(context.device, context.problem.with_m(wanted_m))
-    return wanted_m if _plan(there, spec) == context.plan(spec) else context.problem.m
+    here = context.plan(spec)
+    there = _plan(Context(context.device, context.problem.with_m(wanted_m)), spec)
+    # Shared memory varies with m only by padding, which spreads the blocks over the SMs.
+    holds = there and replace(there, shared_bytes=here.shared_bytes) == here
+    return wanted_m if holds else context.problem.m
 
 
 def _plan(context: Context, spec: LaunchSpec) -> LaunchPlan | None:

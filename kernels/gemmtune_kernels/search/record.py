@@ -113,7 +113,7 @@ def main() -> None:
         "--problems", type=Path, metavar="FILE", help="these instead, from `gemmtune shapes --json`"
     )
     parser.add_argument("--effort", type=Effort, choices=list(Effort), default=Effort.EXHAUSTIVE)
-    parser.add_argument("--add", action="store_true", help="keep the races that the file holds")
+    parser.add_argument("--add", action="store_true", help="record only what the file lacks")
     options = parser.parse_args()
     if not options.file.name.endswith(SUFFIX):
         parser.error(f"the file's name must end in {SUFFIX}")
@@ -134,6 +134,7 @@ def main() -> None:
         recorder = Recorder(gpu, options.effort)
         if options.add:
             recorder.add_to(Recording.load(options.file))
+        problems = [problem for problem in problems if problem not in recorder.recording.races]
         anticipate(gpu, (TuneRequest(problem=p, effort=options.effort) for p in problems))
         for problem in problems:
             result = recorder.tune(problem)

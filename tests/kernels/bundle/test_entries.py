@@ -30,6 +30,15 @@ def test_ranges_cover_every_m_up_to_the_last_bucket():
     assert ranges == [(1, 1), (2, 15), (16, 16), (17, 256), (257, 2048)]
 
 
+def test_a_range_goes_on_where_only_the_padding_of_shared_memory_differs():
+    wide = Problem(64, 16384, 4096)
+    spec = next(s for s in specs(wide, "hopper_small") if dict(s.params)["tile_m"] == 32)
+    first, last = (Context(H100, wide.with_m(m)).plan(spec) for m in (1, 64))
+    assert first.shared_bytes != last.shared_bytes
+    (entry,) = choose_entries(H100, [Choice(wide, [RankedSpec(spec)])])
+    assert entry.m_range == range(1, 65)
+
+
 def test_the_workspace_suits_the_end_of_the_range():
     split = next(spec for spec in specs(layer(129), "portable") if spec.split_k > 1)
     (entry,) = choose_entries(H100, [Choice(layer(129), [RankedSpec(split)])])

@@ -1,15 +1,17 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from gemmtune_kernels.backends.cublaslt.backend import DEFAULT_SPEC
 from gemmtune_kernels.problem.problem import Problem
-from gemmtune_kernels.problem.tuning import Outcome, TuneRequest
-from gemmtune_kernels.search.record import Recorder
+from gemmtune_kernels.problem.tuning import Effort, Outcome, TuneRequest
+from gemmtune_kernels.search.record import Recorder, listed_problems
 from gemmtune_kernels.search.replay import ReplayGpu, packaged_recordings
 from gemmtune_kernels.search.search import tune
-from gemmtune_kernels.values.errors import NotRecorded, UnknownDevice
+from gemmtune_kernels.values.device import CATALOGUE
+from gemmtune_kernels.values.errors import InvalidProblem, NotRecorded, UnknownDevice
 from tests.kernels.search.scripted import ScriptedGpu
 
 PROBLEM = Problem(16, 4096, 4096)
@@ -33,6 +35,28 @@ def test_a_replay_repeats_what_was_recorded_and_drops_the_rest(tmp_path):
     assert {c.reason for c in result.candidates if c.spec == wrong} == {"not recorded"}
     assert replay.environment == card.environment
     assert replay.device_class.name == f"replay-{card.device_class}"
+
+
+def test_a_recording_is_added_to_only_on_its_own_card():
+    first = Recorder(ScriptedGpu(PROBLEM), Effort.QUICK)
+    first.tune(PROBLEM)
+    second = Recorder(ScriptedGpu(PROBLEM))
+    second.add_to(first.recording)
+    assert second.recording.races == first.recording.races
+    second.tune(PROBLEM)
+    assert len(second.recording.races[PROBLEM]) > len(first.recording.races[PROBLEM])
+    with pytest.raises(UnknownDevice, match="another card, An A100"):
+        second.add_to(replace(first.recording, card="An A100", device_class=CATALOGUE["a100"]))
+
+
+def test_the_problems_to_record_are_those_that_shapes_lists(tmp_path):
+    command = ["-m", "gemmtune_server.cli", "shapes", "16x64x128", "--dtype", "w4a16", "--json"]
+    path = tmp_path / "problems.json"
+    path.write_bytes(subprocess.check_output([sys.executable, *command]))
+    assert listed_problems(path) == [Problem(16, 64, 128, "w4a16")]
+    path.write_text('["16x64x128"]')
+    with pytest.raises(InvalidProblem, match="is not what `gemmtune shapes --json` prints"):
+        listed_problems(path)
 
 
 def test_an_unrecorded_problem_fails_and_names_what_is_recorded():

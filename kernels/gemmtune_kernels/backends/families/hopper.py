@@ -90,7 +90,7 @@ class HopperKernel(Kernel):
         return bool(mainloop and mainloop.width == self.width)
 
     def reduction_order(self, setting: Setting) -> str | None:
-        return "wgmma" if setting.split_k == 1 else None
+        return "wgmma" if setting.split_k == 1 and not self.scales_sums else None
 
     def steps(self, problem: Problem) -> int:
         return ceil_div(problem.k, self.tile_k)

@@ -56,7 +56,6 @@ _SHAPES = (
     (NIBBLES, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(m, 256) for m in (64, 80, 96, 128)]),
     (NIBBLES, 1, (3, 1), (_ALONE, _SHARE_TOKENS), [(64, 192), (80, 192), (128, 192)]),
     (NIBBLES, 1, (4, 1), (_ALONE,), [(16, 256), (32, 256)]),
-    (NIBBLES, 1, (3, 1), (_ALONE,), [(16, 192), (32, 192)]),
     (WIDENED_BYTES, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(64, 128), (128, 128), (192, 128)]),
 )
 
@@ -88,20 +87,17 @@ class HopperPersistent(HopperKernel):
             for tile in tiles
             for cluster_m, cluster_n in clusters
         ]
-        return (
-            kernels
-            + [
-                replace(kernel, double_buffered=1)
-                for kernel in kernels
-                if kernel.width == BYTES and kernel.tile_m == 128 and kernel.tile_n <= 128
-            ]
-            + [
-                replace(kernel, scales_sums=1, tile_k=k)
-                for kernel in kernels
-                if kernel.width == NIBBLES and kernel.tile_m <= 16
-                for k in (128, 256)
-            ]
-        )
+        double_buffered = [
+            replace(kernel, double_buffered=1)
+            for kernel in kernels
+            if kernel.width == BYTES and kernel.tile_m == 128 and kernel.tile_n <= 128
+        ]
+        scaling_sums = [
+            replace(kernel, scales_sums=1, tile_k=256)
+            for kernel in kernels
+            if kernel.width == NIBBLES and kernel.tile_m == 16
+        ]
+        return [*kernels, *scaling_sums, *double_buffered]
 
     @property
     def transposed(self) -> bool:

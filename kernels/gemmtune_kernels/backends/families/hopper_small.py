@@ -87,8 +87,7 @@ class HopperSmall(HopperKernel):
         return iter(_settings(self, *sizes, device.shared_bytes_per_sm))
 
     def reduction_order(self, setting: Setting) -> str | None:
-        in_one_pass = self.teams == 1 and not self.scales_sums
-        return super().reduction_order(setting) if in_one_pass else None
+        return super().reduction_order(setting) if self.teams == 1 else None
 
     def work(self, setting: Setting, problem: Problem, device: DeviceClass) -> Work:
         block_bytes = self._shared_bytes(setting, problem) + DRIVER_BYTES_PER_BLOCK
@@ -108,7 +107,8 @@ class HopperSmall(HopperKernel):
     def plan(self, spec: LaunchSpec, problem: Problem, device: DeviceClass) -> LaunchPlan:
         grid = Grid(self.tile_m, ceil_div(problem.n, self.tile_n) * spec.split_k, problem.groups)
         shared_bytes = self._shared_bytes(Setting(spec.split_k, spec.stages), problem)
-        if spec.split_k <= 2:  # Wider clusters need the slack, to fit into their groups of SMs.
+        # Wider clusters need slack to fit their groups of SMs, and a grouped grid is only a bound.
+        if spec.split_k <= 2 and not problem.groups:
             shared_bytes = max(shared_bytes, _bytes_that_spread(grid.blocks(problem.m), device))
         return LaunchPlan(
             source=self.source(

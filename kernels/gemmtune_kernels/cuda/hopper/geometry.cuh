@@ -57,6 +57,7 @@ constexpr bool kCopiesWeights = kWeightTable && !kInBlobs;
 constexpr bool kCopiesRows = kCopiesTokens || kCopiesWeights;
 constexpr int kCopyThreads = COPY_THREADS;
 static_assert((kCopyThreads > 0) == (kCopiesRows || kBlockScaled), "must match hopper.py");
+static_assert(!kCopiesWeights || kCopyThreads == kWarpgroupThreads);
 
 // The last loading warp drives TMA. Beside a single warp that copies, it does nothing else.
 constexpr int kLoaderThreads =

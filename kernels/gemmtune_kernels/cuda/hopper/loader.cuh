@@ -34,6 +34,7 @@ class Loader {
 
   // Asks for weights until the previous kernel has ended, or the ring is full. Any more would
   // hold up the first tokens, which queue behind them. Returns the first step left unopened.
+  // There is at least one step. The vote keeps a warp's lanes together.
   DEVICE int start(Ring ring, KRange steps, const GemmArgs& args) const {
     int step = steps.begin;
     if (!kGrouped && args.starts_early) {
@@ -48,7 +49,7 @@ class Loader {
     return step;
   }
 
-  // What the warps that multiply call instead.
+  // The warps that multiply wait here instead, and tell the loader to stop running ahead.
   static DEVICE void await_start(u32 warp) {
     ptx::wait_for_previous_kernel();
     if (!kGrouped && warp == 0 && ptx::elect_one()) ptx::arrive(Ring::start_barrier());

@@ -18,6 +18,7 @@ class Ring {
 
   static DEVICE SharedAddress spare_barrier() { return ptx::shared_base() + 16 * kMaxStages; }
   // Its first phase ends with the previous kernel. Unlike the wait for that, it can be polled.
+  // Grouped launches have none, since they wait before all else.
   static DEVICE SharedAddress start_barrier() { return spare_barrier() + 8; }
   static DEVICE SharedAddress reserved_area() { return ptx::shared_base() + kBarrierAreaBytes; }
 
@@ -67,11 +68,6 @@ class Ring {
   DEVICE void advance() {
     stage_ += stride_;
     if (stage_ >= stages_) stage_ -= stages_, ++lap_;
-  }
-
-  DEVICE void retreat() {
-    stage_ -= stride_;
-    if (stage_ < 0) stage_ += stages_, --lap_;
   }
 
   DEVICE void skip(u32 steps) {

@@ -22,7 +22,7 @@ class BlockScales {
     if constexpr (kGathered) {
       const auto tokens = args.tokens(tile.group);
 #pragma unroll
-      for (int pass = 0; pass < kPasses && may_copy(); ++pass) {
+      for (int pass = 0; pass < kPasses && in_copying_warp(); ++pass) {
         const int row = min(tile.row + pass * kTokenThreads + thread, tile.group_rows - 1);
         gathered_tokens_[pass] = tokens.indices ? tokens.physical_row(row) : tile.group_start + row;
       }

@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();
     loader.load(ring, steps, loader.start(ring, steps, args));
     Loader::finish();
-    timeline::mark_last_byte(ring);
+    timeline::mark_last_byte(Ring(args.stages, kReservedBytes), steps.size());
     // No sooner than needed, since under compute-sanitizer an arrival waits for all the others.
     if (kClustered && kInboxReusesRing) ptx::cluster_arrive();
     if (kClustered) ptx::cluster_wait();

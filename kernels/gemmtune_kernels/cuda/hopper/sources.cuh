@@ -11,10 +11,11 @@
 // The loading warps follow whole warpgroups that multiply.
 DEVICE u32 loader_thread() { return threadIdx.x % kWarpgroupThreads; }
 
+// Never zero, so that the sources that a problem does not use still compile.
 constexpr int kTokenThreads = kCopyThreads ? kCopyThreads : kWarpThreads;
 
 // A warp that only drives TMA should not wait for indices before it asks for the first weights.
-DEVICE bool may_copy() { return int(loader_thread()) < kCopyThreads; }
+DEVICE bool in_copying_warp() { return int(loader_thread()) < kCopyThreads; }
 
 // Weights that only one tile reads should not push anything else out of L2.
 DEVICE ptx::L2Policy weight_policy(const Tile& tile) {
@@ -108,7 +109,7 @@ struct CopiedSource : Source {
         own_row(first_row + loader_thread() / kRowThreads),
         rows_left(min(end_row, first_row + kRows) - own_row) {
 #pragma unroll
-    for (int pass = 0; kGathered && pass < kPasses && may_copy(); ++pass) {
+    for (int pass = 0; kGathered && pass < kPasses && in_copying_warp(); ++pass) {
       gathered_rows[pass] = matrix.physical_row(min(own_row + pass * kRowsPerPass, end_row - 1));
     }
     if (kInterleaves) own_row = stored_row(own_row, end_row);

@@ -15,8 +15,8 @@ DEVICE void named_arrive(int barrier, int threads) {
 // Under programmatic dependent launch a kernel starts early. Until this returns it may read
 // constant weights and nothing else, and write nothing global. Otherwise it returns at once.
 //
-// Only then may the next kernel start, since others' kernels take it that all but the last have
-// ended.
+// It then lets the next kernel start. Any sooner, that one could overlap our predecessor too, and
+// other libraries assume that only the kernel just before theirs is still running.
 DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
