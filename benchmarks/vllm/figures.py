@@ -43,6 +43,9 @@ class Figures:
         for column, more in samples.items():
             self.samples.setdefault(column, []).extend(more)
 
+    def highest(self, column: str) -> Sample | None:
+        return max(self.samples.get(column, ()), default=None)
+
     def median(self, column: str) -> Sample | None:
         samples = self.samples.get(column)
         if not samples:

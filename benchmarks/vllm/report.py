@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.vllm import traffic
 from benchmarks.vllm.cases import OURS, PREFILL_TOKENS
+from benchmarks.vllm.figures import Figures
 from benchmarks.vllm.schedule import Comparison
 
 ABSENT = "n/a"
@@ -21,7 +22,7 @@ _SERVING_LEGEND = f"""\
 Each cell is gemmtune's speed-up, then output tokens a second from `vllm serve`: the fastest of
 stock's choices / gemmtune. A request has {traffic.SERVED_PROMPT_TOKENS} tokens, and its answer
 {traffic.SERVED_NEW_TOKENS}. Every other engine is paused meanwhile. One whole round is not timed,
-and a sample during which a kernel was compiled is taken again."""
+and a sample during which a kernel was compiled is taken again. Each side's best round counts."""
 _START_LEGEND = "Start-up is stock's seconds / gemmtune's, taken while other engines start too."
 
 
@@ -53,9 +54,11 @@ def failures(comparison: Comparison) -> Iterator[str]:
 
 
 def _speed(comparison: Comparison, column: str, *, higher_is_faster: bool) -> str:
-    medians = {side: figures.median(column) for side, figures in comparison.sides.items()}
-    ours = medians.pop(OURS)
-    stock = (max if higher_is_faster else min)(filter(None, medians.values()), default=None)
+    # A server that stalls for one round, as stock's can, must not flatter its rival.
+    summary = Figures.highest if higher_is_faster else Figures.median
+    samples = {side: summary(figures, column) for side, figures in comparison.sides.items()}
+    ours = samples.pop(OURS)
+    stock = (max if higher_is_faster else min)(filter(None, samples.values()), default=None)
     both = " / ".join(
         f"{each.value:.0f}{'*' if each.waited_for_host else ''}" if each else ABSENT
         for each in (stock, ours)

@@ -42,6 +42,12 @@ def test_each_column_is_against_the_fastest_of_stocks_choices():
     assert row(sides, serving=True)[0]["1 at once"] == "1.500× (200 / 300)"
 
 
+def test_a_round_in_which_stock_stalled_is_no_speed_up():
+    stock = Figures(samples={"1 at once": [Sample(10), Sample(100)]})
+    sides = {"stock": stock, "gemmtune": timed({"1 at once": 110})}
+    assert row(sides, serving=True)[0]["1 at once"] == "1.100× (100 / 110)"
+
+
 def test_steps_that_waited_for_the_host_count_only_if_all_did():
     stock = Figures(samples={"batch 1": [Sample(900, True), Sample(800, True), Sample(300)]})
     ours = Figures(samples={"batch 1": [Sample(600, True)]}, facts=Facts(finite=False))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from gemmtune_kernels.problem.problem import Problem
@@ -39,6 +40,8 @@ class ReplayGpu:
         self, problem: Problem, on_launch: LaunchListener
     ) -> AbstractContextManager[Testbed]:
         if problem not in self.recording.races:
+            if other := next((n for n in packaged_recordings() if problem in _problems_of(n)), ""):
+                raise NotRecorded(f"{problem} is not recorded here, but `--replay {other}` has it")
             raise NotRecorded(f"{problem} is not recorded; the replay has {self._contents()}")
         return nullcontext(_ReplayTestbed(self.recording.races[problem]))
 
@@ -82,6 +85,11 @@ class _ReplayTestbed:
 def packaged_recordings() -> list[str]:
     """Their names, sorted. The first is the one to use where nobody has chosen."""
     return sorted(path.name.removesuffix(SUFFIX) for path in RECORDINGS.glob(f"*{SUFFIX}"))
+
+
+@cache
+def _problems_of(name: str) -> frozenset[Problem]:
+    return frozenset(Recording.load(_find(name)).races)
 
 
 def _find(name: str) -> Path:

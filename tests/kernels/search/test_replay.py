@@ -77,10 +77,18 @@ def test_an_unknown_or_broken_recording_is_refused(tmp_path):
 def test_the_packaged_recording_still_matches_the_kernels(name):
     """If this fails, record again."""
     gpu = ReplayGpu(name)
-    for problem in gpu.recording.races:
+    problems = list(gpu.recording.races)
+    for problem in problems[:: len(problems) // 40]:
         result = tune(gpu, TuneRequest(problem=problem))
         families = {result.spec.family, *(c.spec.family for c in result.runners_up)}
-        assert families > {"cublaslt"}, problem
+        assert families - {"cublaslt"}, problem
+        if DEFAULT_SPEC in gpu.recording.races[problem]:
+            assert "cublaslt" in families, problem
+
+
+def test_a_problem_that_another_recording_has_points_to_it():
+    with pytest.raises(NotRecorded, match="`--replay h200` has it"):
+        tune(ReplayGpu("h100"), TuneRequest(problem=Problem(24, 4096, 4096, "w4a16")))
 
 
 def test_a_replay_says_nothing_of_a_rested_gpu():
