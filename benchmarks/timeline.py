@@ -19,6 +19,7 @@ from gemmtune_kernels.backends.families.planned import PlannedKernel
 from gemmtune_kernels.planning.context import Context, Limits
 from gemmtune_kernels.runtime import devices, functions
 from gemmtune_kernels.runtime.driver import call
+from gemmtune_kernels.values.plan import KernelSource
 from gemmtune_kernels.verify.trial import Trial
 
 EVENTS = ("entry", "first byte", "last byte", "summed", "exit")
@@ -26,18 +27,23 @@ EVENTS = ("entry", "first byte", "last byte", "summed", "exit")
 WARPS = 32
 PASSES = 4
 """Through all the layers. Each pass overwrites the marks of the one before."""
+SMALL_ONLY = Limits(families=("hopper_small",))
+
+
+def marked(source: KernelSource, blocks: int, place: int) -> KernelSource:
+    """A module has one array of marks, so `place` keeps even equal layers from sharing one."""
+    macros = (("TIMELINE_BLOCKS", blocks), ("TIMELINE_PLACE", place))
+    return replace(source, defines=(*source.defines, *macros))
 
 
 class MarkedLayer:
     def __init__(self, problem: Problem, place: int) -> None:
         context = Context(devices.gpu_info().device_class, problem)
         self.problem = problem
-        self.spec = context.estimate(Limits(families=("hopper_small",)))
+        self.spec = context.estimate(SMALL_ONLY)
         plan = context.plan(self.spec)
         self._blocks = plan.grid.blocks(problem.m)
-        # A module has one array of marks, so even equal layers must not share a module.
-        macros = (("TIMELINE_BLOCKS", self._blocks), ("TIMELINE_PLACE", place))
-        self._source = replace(plan.source, defines=(*plan.source.defines, *macros))
+        self._source = marked(plan.source, self._blocks, place)
         self._kernel = PlannedKernel(replace(plan, source=self._source), self.spec)
         self._trial = Trial(problem)
         self._rotation = [self._trial.operands(copy) for copy in range(self._trial.copies)]
