@@ -78,7 +78,7 @@ def test_the_packaged_recording_still_matches_the_kernels(name):
     """If this fails, record again."""
     gpu = ReplayGpu(name)
     problems = list(gpu.recording.races)
-    for problem in problems[:: len(problems) // 40]:
+    for problem in problems[:: len(problems) // 40 + 1]:
         result = tune(gpu, TuneRequest(problem=problem))
         families = {result.spec.family, *(c.spec.family for c in result.runners_up)}
         assert families - {"cublaslt"}, problem
