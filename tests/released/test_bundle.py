@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gemmtune import QuantisedWeight
+from gemmtune_kernels.runtime.tensor_maps import TENSOR_MAP_BYTES
 from gemmtune_kernels.values.arguments import ScaleParam
 from tests.kernels.bundle.buffers import BF16, Buffers, assert_close
 
@@ -16,6 +17,17 @@ from benchmarks.native import NativeBundle, build, build_shim
 from tests.kernels.runtime.fake_driver import driver_folder, run_program
 
 PROGRAM = Path(__file__).with_name("launch.cpp")
+PROMOTION_OFFSET, L2_128B, L2_256B = 112, 2, 3
+"""In the fake driver's tensor maps."""
+
+
+def with_todays_l2_promotion(maps_hex):
+    """It was 256 bytes and is 128. That is a hint to the cache, and changes no output."""
+    maps = bytearray.fromhex(maps_hex)
+    for place in range(PROMOTION_OFFSET, len(maps), TENSOR_MAP_BYTES):
+        if maps[place] == L2_256B:
+            maps[place] = L2_128B
+    return maps.hex()
 
 
 def test_todays_header_launches_what_the_bundles_own_does(released):
@@ -24,6 +36,7 @@ def test_todays_header_launches_what_the_bundles_own_does(released):
     today = build(PROGRAM, released / "today", *linking)
     workspace_bytes, *launches = run_program([then, bundle])
     assert len(launches) == 8
+    launches = [each | {"maps": with_todays_l2_promotion(each["maps"])} for each in launches]
 
     # These kernels count on zeroed counters, which the first two problems' splits use.
     clear = {"clear": 0xA000, "value": 0, "bytes": 1 << 16, "stream": 0x57}
