@@ -77,12 +77,11 @@ def test_an_unknown_or_broken_recording_is_refused(tmp_path):
 def test_the_packaged_recording_still_matches_the_kernels(name):
     """If this fails, record again."""
     gpu = ReplayGpu(name)
-    problems = list(gpu.recording.races)
-    for problem in problems[:: len(problems) // 40 + 1]:
+    for problem, race in gpu.recording.races.items():
         result = tune(gpu, TuneRequest(problem=problem))
         families = {result.spec.family, *(c.spec.family for c in result.runners_up)}
         assert families - {"cublaslt"}, problem
-        if DEFAULT_SPEC in gpu.recording.races[problem]:
+        if DEFAULT_SPEC in race:
             assert "cublaslt" in families, problem
 
 
