@@ -19,6 +19,7 @@ from gemmtune_kernels.backends.families.planned import PlannedKernel
 from gemmtune_kernels.planning.context import Context, Limits
 from gemmtune_kernels.runtime import devices, functions
 from gemmtune_kernels.runtime.driver import call
+from gemmtune_kernels.search.record import layer_shape
 from gemmtune_kernels.values.plan import KernelSource
 from gemmtune_kernels.verify.trial import Trial
 
@@ -90,15 +91,10 @@ def run(layers: Sequence[MarkedLayer], pdl: bool, back_to_back: bool) -> None:
     torch.cuda.synchronize()
 
 
-def _shape(text: str) -> tuple[int, int]:
-    n, k = map(int, text.split("x"))
-    return n, k
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     llama = [(layer.n, layer.k) for layer in LLAMA_8B]
-    parser.add_argument("layers", nargs="*", type=_shape, default=llama, metavar="NxK")
+    parser.add_argument("layers", nargs="*", type=layer_shape, default=llama, metavar="NxK")
     parser.add_argument("--m", type=int, default=16)
     parser.add_argument("--dtype", default="w4a16")
     parser.add_argument("--pdl", action="store_true")

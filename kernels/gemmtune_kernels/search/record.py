@@ -89,7 +89,7 @@ class _RaceLog:
         return self._testbed.conditions()
 
 
-def _layer(text: str) -> tuple[int, int]:
+def layer_shape(text: str) -> tuple[int, int]:
     n, k = map(int, text.split("x"))
     return n, k
 
@@ -106,7 +106,7 @@ def listed_problems(path: Path) -> list[Problem]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path, help=f"ends in {SUFFIX}")
-    parser.add_argument("--layers", nargs="+", type=_layer, default=_LLAMA_8B, metavar="NxK")
+    parser.add_argument("--layers", nargs="+", type=layer_shape, default=_LLAMA_8B, metavar="NxK")
     parser.add_argument("--m", nargs="+", type=int, default=[1, 16, 64, 256, 1024, 4096])
     parser.add_argument("--dtype", nargs="+", default=["bf16"])
     parser.add_argument(
