@@ -12,7 +12,7 @@ from tests.serving.judging import token_errors
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
 MODELS = ("moe-w4a16", "shared-fp8", "qwen2-fp8", "llama-w4a16", "qwen2-awq", "llama-gptq")
-"""Between them they hold every format. The slowest to start come first."""
+"""Between them they hold 16 bits, W4A16 and FP8 in each layout. The slowest come first."""
 
 
 @pytest.fixture(scope="module")
