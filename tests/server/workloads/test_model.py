@@ -251,6 +251,16 @@ def test_modules_left_unquantised(layers, patterns, expected):
     assert found["mlp.down_proj"] == f"3x512x1536 {expected}"
 
 
+@pytest.mark.parametrize(
+    ("model_type", "head"),
+    [("gpt_neox", "embed_out"), ("internlm2", "output"), ("chatglm", "transformer.output_layer")],
+)
+def test_a_head_is_left_unquantised_under_its_own_name(layers, model_type, head):
+    settings = compressed({"type": "float", "strategy": "channel"}, ignore=[head])
+    config = {"model_type": model_type, "padded_vocab_size": 1000, "quantization_config": settings}
+    assert layers(DENSE | config)["lm_head"] == "3x1000x512 bf16"
+
+
 def test_a_last_group_may_be_short_and_a_group_that_is_cut_becomes_smaller_ones(layers):
     def down(width, **options):
         config = DENSE | {"quantization_config": AWQ, "intermediate_size": width}

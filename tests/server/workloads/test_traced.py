@@ -157,3 +157,24 @@ def test_an_architecture_that_transformers_lacks_is_pointed_out(read):
     )
     assert "lacks" not in own
     assert "lacks LlamaDrafter" in foreign and "layers of LlamaForCausalLM" in foreign
+
+
+@pytest.mark.parametrize(
+    ("model_type", "saved_as", "layer"),
+    [
+        ("kimi_linear", "model.layers.*.self_attn.f_a_proj", "self_attn.forget_gate.f_a_proj"),
+        ("granitemoe", "re:.*input_linear", "block_sparse_moe.experts.gate_up_proj"),
+        ("exaone", "transformer.h.*.attn.attention.[qkv]_proj", "self_attn.qkv_proj"),
+        ("hy_v3", "mlp.shared_mlp.down_proj", "mlp.shared_experts.down_proj"),
+    ],
+)
+def test_a_module_is_left_unquantised_under_its_name_in_the_checkpoint(
+    read, model_type, saved_as, layer
+):
+    def plain(*names):
+        settings = {"quant_method": "fp8", "ignored_layers": names}
+        config = {"model_type": model_type, "quantization_config": settings}
+        [model] = read(json.dumps(config), m=(1,)).models
+        return {each.name for each in model.layers if each.one_token.dtype == "bf16"}
+
+    assert plain(saved_as) - plain() == {layer}

@@ -1,5 +1,6 @@
 """One GEMM of a model, before it is shared among GPUs or given a type."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Self
@@ -35,6 +36,8 @@ class Part:
     """Where they are divided only between heads, the number of those."""
     is_kv: bool = False
     """Where there are too few KV heads to go round, GPUs hold copies."""
+    saved_as: str = field(default="", compare=False)
+    """Its module's whole name in a checkpoint, where that is known."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,9 @@ class Projection:
         return sum(part.n for part in self.parts)
 
     @property
-    def modules(self) -> list[str]:
-        return [self.name] if self.one_module else [part.name for part in self.parts]
+    def modules(self) -> Sequence[Part]:
+        """One part for each, under the module's name."""
+        return [replace(self.parts[0], name=self.name)] if self.one_module else self.parts
 
     @property
     def precedes_routing_weights(self) -> bool:

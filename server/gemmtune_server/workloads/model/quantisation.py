@@ -23,7 +23,7 @@ from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_kernels.values.layout import Scaling
 from gemmtune_server.workloads.files import parse_json, read_text
-from gemmtune_server.workloads.model.projection import Projection, Role
+from gemmtune_server.workloads.model.projection import Part, Projection, Role
 from gemmtune_server.workloads.model.sharding import Cut
 from gemmtune_server.workloads.workload import Options, WorkloadError
 
@@ -46,8 +46,9 @@ _OTHER_NAMES = {
     "gate_proj": ("gate_up_proj", "w1"),
     "up_proj": ("gate_up_proj", "w3", "fc1", "c_fc", "dense_h_to_4h"),
     "down_proj": ("w2", "fc2", "c_proj", "dense_4h_to_h"),
+    "lm_head": ("embed_out", "output", "output_layer"),
 }
-"""Checkpoints keep the names that their authors chose, which Transformers changes as it loads."""
+"""What quantisers, and models with code of their own, may call a module."""
 
 
 class ModelTypes:
@@ -70,15 +71,16 @@ class ModelTypes:
         self.quantisation = Quantisation(settings)
         self.quantisation.require_understood(allow_unknown=True)
 
-    def storage_of(self, projection: Projection, module: str) -> Storage:
+    def storage_of(self, projection: Projection, module: Part) -> Storage:
         is_head = projection.role is Role.HEAD
         if projection.role in (Role.ROUTER, Role.KEPT_PLAIN) or projection.tied:
             return None
         if self._imposed or not self.quantisation.schemes:
             return None if is_head else self._imposed
-        path = projection.layer + module
+        path = projection.layer + module.name
         choices = [(name, *_OTHER_NAMES.get(name, ())) for name in path.split(".")]
         spellings = [".".join(names) for names in itertools.product(*choices)]
+        spellings += [module.saved_as] if module.saved_as else []
         names = Module(*(wrapper + spelling for wrapper in _WRAPPERS for spelling in spellings))
         only_if_named = is_head and not self.quantisation.covers_head
         return self.quantisation.scheme_of(names, only_if_named=only_if_named)

@@ -84,7 +84,7 @@ def shards(projection: Projection, options: Options) -> list[Shard]:
 
 def with_padded_vocabulary(head: Projection, ways: int) -> Projection:
     n = round_up(head.n, math.lcm(VOCABULARY_PADDING, ways))
-    return replace(head, parts=(Part(head.name, n),))
+    return replace(head, parts=(replace(head.parts[0], n=n),))
 
 
 def _rows(part: Part, ways: int, rank: int) -> Cut:

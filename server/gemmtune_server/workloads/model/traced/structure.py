@@ -20,6 +20,7 @@ from gemmtune_server.workloads.model.projection import Projection, Role, Split, 
 from gemmtune_server.workloads.model.traced import building
 from gemmtune_server.workloads.model.traced.experts import gate_of_experts
 from gemmtune_server.workloads.model.traced.recording import TOKENS, Product, record_step
+from gemmtune_server.workloads.model.traced.saved_names import saved_names
 from gemmtune_server.workloads.model.traced.splits import parts_of, split_of
 from gemmtune_server.workloads.workload import WorkloadError
 
@@ -43,6 +44,7 @@ def trace(section: Mapping[str, Any]) -> Structure:
             config = building.parse_config(section)
             model = building.build(config)
             products, failure = record_step(model)
+            saved = saved_names(model, {product.weight for product in products})
     except WorkloadError:
         raise
     except Exception as error:  # Whatever a model's code raises at sizes that make no sense.
@@ -69,11 +71,11 @@ def trace(section: Mapping[str, Any]) -> Structure:
         notes.append(
             f"each module is taken to run once, since the whole fails ({_described(failure)})"
         )
-    projections = [each for alike in by_source.values() for each in _merged(alike, model)]
+    projections = [each for alike in by_source.values() for each in _merged(alike, model, saved)]
     return Structure(projections, building.defaulted_sizes(section, config), tuple(notes))
 
 
-def _merged(products: list[Product], model: Any) -> Iterator[Projection]:
+def _merged(products: list[Product], model: Any, saved: Mapping[str, str]) -> Iterator[Projection]:
     """Of products of the same activations, within one block."""
     by_leaf = {_path(each).rpartition(".")[2]: each for each in products}
     merges = {
@@ -82,7 +84,7 @@ def _merged(products: list[Product], model: Any) -> Iterator[Projection]:
         if by_leaf.keys() >= set(leaves)
     }
     merges |= {(up.gate, up): "gate_up_proj" for up in products if up.gate not in (None, up)}
-    alone = {each: _projection(each, model) for each in products}
+    alone = {each: _projection(each, model, saved[each.weight]) for each in products}
     for members, name in merges.items():
         projections = [alone[each] for each in members if each in alone]
         forms = {replace(each, name="", parts=()) for each in projections}
@@ -100,7 +102,7 @@ def _merged(products: list[Product], model: Any) -> Iterator[Projection]:
     yield from alone.values()
 
 
-def _projection(product: Product, model: Any) -> Projection:
+def _projection(product: Product, model: Any, saved_as: str) -> Projection:
     owner_name, _, parameter = product.weight.rpartition(".")
     owner, path = model.get_submodule(owner_name), without_wrappers(_path(product))
     layer, name = match.groups() if (match := _IN_A_LAYER.fullmatch(path)) else ("", path)
@@ -117,7 +119,7 @@ def _projection(product: Product, model: Any) -> Projection:
         activation = product.gating
     return Projection(
         name,
-        tuple(parts_of(name, product.n, block)),
+        tuple(replace(part, saved_as=saved_as) for part in parts_of(name, product.n, block)),
         product.k,
         split or split_of(unnumbered, plan),
         bias=isinstance(getattr(owner, bias, None), Tensor),
