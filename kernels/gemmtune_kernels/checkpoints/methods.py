@@ -23,7 +23,8 @@ LISTS_OF_UNQUANTISED = (
 OF_ANY_METHOD = {
     *LISTS_OF_UNQUANTISED,
     *("quant_method", "method", "lm_head", "producer", "provider"),
-    *("kv_cache_scheme", "kv_cache_quant_algo"),
+    *("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype", "static_kv_granularity"),
+    *("static_attention_dtype", "static_attention_granularity"),
     *("dequantize", "run_compressed", "use_optimized_inference"),  # How Transformers runs it.
 }
 
@@ -35,7 +36,7 @@ _OF_CALIBRATION = {
     # GPTQModel.
     *("damp_auto_increment", "act_group_aware", "hyb_act", "mse", "calibration", "hessian"),
     *("fallback", "gptaq", "foem"),
-    # AutoRound, where it exports as GPTQ or AWQ.
+    # AutoRound, in whichever format it exports.
     *("autoround_version", "iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp", "train_bs"),
     *("enable_minmax_tuning", "enable_quanted_input", "enable_norm_bias_tuning", "scale_dtype"),
     *("gradient_accumulate_steps", "low_gpu_mem_usage", "to_quant_block_names"),
@@ -56,6 +57,8 @@ _OF_FP8 = {
     *("modules_to_convert", "weight_per_tensor", "act_per_tensor"),
     *("store_dtype", "mxfp4_block_size"),
 }
+_OF_AUTO_ROUND_FP8 = _OF_CALIBRATION | {"bits", "data_type", "group_size", "sym", "extra_config"}
+"""It says again, in its own terms, what the settings of FP8 say."""
 _AUTO_ROUND_PACKINGS = {
     "auto_round:auto_gptq": "gptq",
     "auto_round:gptqmodel": "gptq_v2",
@@ -151,7 +154,8 @@ def _auto_round(settings: Settings) -> Scheme:
 def _fp8(settings: Settings) -> Scheme:
     if settings.word("fmt") not in ("", "e4m3", "float8_e4m3fn"):
         return Lacking(f"fp8 {settings.word('fmt')}")
-    settings.expect_only(OF_ANY_METHOD | _OF_FP8)
+    of_writer = _OF_AUTO_ROUND_FP8 if settings.get("autoround_version") else set()
+    settings.expect_only(OF_ANY_METHOD | _OF_FP8 | of_writer)
     settings.expect("activation_scheme", "dynamic", "static")
     settings.expect("scale_fmt", "float", "ue8m0")
     settings.expect("weight_per_tensor", "false")

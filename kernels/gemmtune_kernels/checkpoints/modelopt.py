@@ -11,6 +11,7 @@ from gemmtune_kernels.values.layout import FP8_BLOCK, Scaling
 
 OF_MODELOPT = {
     *("quant_algo", "quantization", "quantized_layers", "config_groups", "group_size"),
+    "quant_library",  # In place of quant_method, in earlier releases.
     *("kv_cache_quantized_layers", "kv_cache_schema_version", "kv_cache_deployment_supported"),
 }
 _SCHEMES: dict[str, Scheme] = {

@@ -6,7 +6,10 @@ from typing import Any
 from gemmtune_kernels.formats.matrices import require_array
 from gemmtune_kernels.values.errors import InvalidProblem
 
-_OF_THE_KV_CACHE = ("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "output_scale")
+_OF_THE_KV_CACHE = (
+    *("k_scale", "v_scale", "kv_scale", "q_scale", "prob_scale", "output_scale"),
+    *("k_bias", "v_bias"),
+)
 """Stored with the projections of attention, but no part of their products."""
 
 

@@ -195,3 +195,31 @@ def test_the_configs_that_transformers_writes_are_understood():
         (CHANNEL, CHANNEL.tensors(), transformers.FbgemmFp8Config()),
     ]:
         assert_array_equal(load_weight(tensors, config.to_dict()).dequantise(), layer.matrix())
+
+
+AUTO_ROUND_FP8 = FP8_BLOCKS | {
+    "autoround_version": "0.16.1",
+    "bits": 8,
+    "data_type": "fp",
+    "group_size": [128, 128],
+    "sym": True,
+    "act_bits": 8,
+    "extra_config": {".*self_attn.*": {"bits": 16, "data_type": "float"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("layer", "tensors", "config"),
+    [
+        (TENSOR, TENSOR.tensors(), {"quant_algo": "FP8", "quant_library": "modelopt"}),
+        (TENSOR, TENSOR.tensors() | {"k_bias": np.ones((4, 1, 50))}, {"quant_algo": "FP8"}),
+        (BLOCK, BLOCK.tensors("weight_scale_inv"), AUTO_ROUND_FP8),
+        (
+            LAYER,
+            LAYER.gptqmodel(),
+            AUTO_ROUND | {"static_kv_dtype": "fp8", "static_kv_granularity": "tensor"},
+        ),
+    ],
+)
+def test_what_has_no_bearing_on_the_product_is_accepted(layer, tensors, config):
+    assert_array_equal(load_weight(tensors, config, name=DOWN).dequantise(), layer.matrix())
