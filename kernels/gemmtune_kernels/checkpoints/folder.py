@@ -43,8 +43,12 @@ class _Checkpoint(Mapping[str, Weight]):
         if (model_type := model_setting(config, "dtype", "torch_dtype")) in ("bfloat16", "float16"):
             a_dtype = a_dtype or model_type
         self._folder, self._like, self._a_dtype = folder, like, a_dtype
-        self._has_conv1d = model_setting(config, "model_type") in _CONV1D_MODELS
         self._quantisation = understood(find_settings(config, folder, read_json))
+        # ModelOpt makes each Conv1D a Linear, even those that it does not quantise.
+        is_converted = self._quantisation.method.startswith("modelopt")
+        self._has_conv1d = (
+            model_setting(config, "model_type") in _CONV1D_MODELS and not is_converted
+        )
         self._layers = _layers_in(tensors_in(folder))
 
     def __getitem__(self, name: str) -> Weight:
@@ -73,7 +77,7 @@ class _Checkpoint(Mapping[str, Weight]):
                 "arrange each as [experts, n, k], and pass it to load_weight"
             )
         arrays = {name: tensor.read() for name, tensor in stored.items()}
-        if "weight" in arrays and self._has_conv1d and module.endswith(_CONV1D_MODULES):
+        if self._has_conv1d and module.endswith(_CONV1D_MODULES) and not _is_quantised(stored):
             arrays["weight"] = arrays["weight"].T.copy()
         if self._like is None:
             return arrays

@@ -47,7 +47,7 @@ class Quantisation:
             self._read_groups(settings)
         elif settings.values:
             self._read_method(settings)
-        self.method = settings.word("quant_method").removesuffix("_marlin")
+        self.method = settings.word("quant_method", "quant_library").removesuffix("_marlin")
         self._not_understood = settings.not_understood
         self.unknown = [each for each, known in settings.not_understood.items() if not known]
 

@@ -170,3 +170,22 @@ def test_experts_in_one_tensor_are_not_passed_over_in_silence(tmp_path):
     write_fp8(tmp_path, others={"mlp.experts.gate_up_proj": PLAIN[None]})
     with pytest.raises(InvalidProblem, match=r"mlp\.experts: gate_up_proj"):
         dict(load_checkpoint(tmp_path))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
+        {"quant_library": "modelopt", "quant_algo": "FP8"},
+        {"quant_method": "fp8"},
+    ],
+)
+def test_gpt2_layers_that_a_quantiser_has_converted_are_not_transposed_again(tmp_path, settings):
+    layer = Fp8Layer(())
+    tensors = {f"h.0.mlp.c_fc.{name}": tensor for name, tensor in layer.tensors().items()}
+    tensors["h.0.attn.c_proj.weight"] = PLAIN
+    config = {"model_type": "gpt2", "quantization_config": settings}
+    weights = load_checkpoint(write(tmp_path, {}, config, others=tensors))
+    assert_array_equal(weights["h.0.mlp.c_fc"].dequantise(), layer.matrix())
+    by_modelopt = "quant_algo" in settings
+    assert_array_equal(weights["h.0.attn.c_proj"].data, PLAIN if by_modelopt else PLAIN.T)
