@@ -8,6 +8,7 @@ from typing import Any
 
 from gemmtune_kernels.checkpoints.fp4_schemes import GPT_OSS_PROJECTIONS
 from gemmtune_kernels.checkpoints.layer import PLAIN_TYPES, read_layer, understood
+from gemmtune_kernels.checkpoints.schemes import Lacking
 from gemmtune_kernels.checkpoints.settings import find_settings, model_setting
 from gemmtune_kernels.checkpoints.tensor_files import StoredTensor, read_json, tensors_in
 from gemmtune_kernels.formats.weight import Weight
@@ -17,6 +18,7 @@ from gemmtune_kernels.values.errors import InvalidProblem
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 """These models' linear layers, which unless they are quantised are stored [k, n]."""
+_CODE_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float8_e4m3fn")
 
 _Tensors = dict[str, StoredTensor]
 
@@ -49,7 +51,9 @@ class _Checkpoint(Mapping[str, Weight]):
         self._has_conv1d = (
             model_setting(config, "model_type") in _CONV1D_MODELS and not is_converted
         )
-        self._layers = _layers_in(tensors_in(folder))
+        tensors = tensors_in(folder)
+        self._layers = _layers_in(tensors)
+        self._require_codes_listed(tensors)
 
     def __getitem__(self, name: str) -> Weight:
         stored = self._layers[name]
@@ -69,6 +73,16 @@ class _Checkpoint(Mapping[str, Weight]):
 
     def __repr__(self) -> str:
         return f"<{len(self)} weights in {self._folder}>"
+
+    def _require_codes_listed(self, tensors: _Tensors) -> None:
+        """A format that gemmtune lacks names its tensors in its own way, which hides its layers."""
+        lacking = [each for each in self._quantisation.schemes if isinstance(each, Lacking)]
+        if not lacking:
+            return
+        listed = {tensor.name for stored in self._layers.values() for tensor in stored.values()}
+        for name, tensor in tensors.items():
+            if tensor.dtype in _CODE_TYPES and name not in listed:
+                raise InvalidProblem(f"{name}: {lacking[0].refusal}")
 
     def _arrays(self, module: str, stored: _Tensors) -> dict[str, Any]:
         if stacked := _stacked_experts(module, stored):

@@ -38,10 +38,11 @@ class Lacking(Scheme):
     name: str
 
     def problem_fields(self, k: int, tokens: Element, interleaved: bool) -> NoReturn:
-        self._refuse()
+        raise InvalidProblem(self.refusal)
 
     def read(self, layer: StoredLayer, a_dtype: object) -> NoReturn:
-        self._refuse()
+        raise InvalidProblem(self.refusal)
 
-    def _refuse(self) -> NoReturn:
-        raise InvalidProblem(f"quantised as {self.name[:80]}, which gemmtune lacks")
+    @property
+    def refusal(self) -> str:
+        return f"quantised as {self.name[:80]}, which gemmtune lacks"

@@ -189,3 +189,23 @@ def test_gpt2_layers_that_a_quantiser_has_converted_are_not_transposed_again(tmp
     assert_array_equal(weights["h.0.mlp.c_fc"].dequantise(), layer.matrix())
     by_modelopt = "quant_algo" in settings
     assert_array_equal(weights["h.0.attn.c_proj"].data, PLAIN if by_modelopt else PLAIN.T)
+
+
+@pytest.mark.parametrize(
+    ("method", "layer"),
+    [
+        ("exl3", {"trellis": np.ones((2, 2, 64), np.int16), "suh": PLAIN[0]}),
+        ("aqlm", {"codes": np.ones((3, 4, 1), np.int16), "scales": PLAIN[0]}),
+        ("quanto", {"weight._data": np.ones((3, 4), np.int8), "weight._scale": PLAIN[0]}),
+        (
+            "bitsandbytes",  # It may store its 4-bit codes as if they were bf16.
+            {"weight": PLAIN.reshape(-1, 1), "weight.quant_state.nf4": np.ones(9, np.uint8)},
+        ),
+    ],
+)
+def test_layers_in_a_format_that_is_lacking_are_not_passed_over(tmp_path, method, layer):
+    config = {"quantization_config": {"quant_method": method}}
+    with pytest.raises(InvalidProblem, match=f"{DOWN}.*quantised as {method}"):
+        load_checkpoint(write(tmp_path, layer, config))
+    # Merging an adapter leaves plain weights under such a config.
+    assert load_checkpoint(write(tmp_path, {"weight": PLAIN}, config)).keys() == {DOWN, ROUTER}
