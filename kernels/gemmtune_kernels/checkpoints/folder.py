@@ -18,6 +18,9 @@ from gemmtune_kernels.values.errors import InvalidProblem
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 _CONV1D_MODULES = ("c_attn", "q_attn", "c_proj", "c_fc")
 """These models' linear layers, which unless they are quantised are stored [k, n]."""
+_SIGNS_OF_EXPERTS = ("experts", "moe.", "input_linear", "output_linear")
+_FLATTENED_EXPERTS = ("w1", "v1", "w2")
+"""DBRX joins its experts along their rows."""
 _CODE_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "float8_e4m3fn")
 
 _Tensors = dict[str, StoredTensor]
@@ -130,9 +133,9 @@ def _is_quantised(stored: _Tensors) -> bool:
 
 def _stacked_experts(module: str, stored: _Tensors) -> list[str]:
     """Tensors that hold all experts, with axes that no format defines."""
-    if "experts" not in module or _is_quantised(stored):
+    if not any(sign in module for sign in _SIGNS_OF_EXPERTS) or _is_quantised(stored):
         return []
-    return [name for name, tensor in stored.items() if len(tensor.shape) > 2]
+    return [name for name in stored if len(stored[name].shape) > 2 or name in _FLATTENED_EXPERTS]
 
 
 def _placed(array: Any, like: Any) -> Any:

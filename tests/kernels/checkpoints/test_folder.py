@@ -166,9 +166,19 @@ def test_a_file_that_is_replaced_is_not_read_at_its_old_offsets(tmp_path):
         weights[DOWN]
 
 
-def test_experts_in_one_tensor_are_not_passed_over_in_silence(tmp_path):
-    write_fp8(tmp_path, others={"mlp.experts.gate_up_proj": PLAIN[None]})
-    with pytest.raises(InvalidProblem, match=r"mlp\.experts: gate_up_proj"):
+@pytest.mark.parametrize(
+    ("module", "name", "tensor"),
+    [
+        ("mlp.experts", "gate_up_proj", PLAIN[None]),
+        ("block_sparse_moe.input_linear", "weight", PLAIN[None]),  # Granite
+        ("mlp.output_linear", "weight", PLAIN[None]),  # JetMoE
+        ("moe.up_proj", "weight", PLAIN[None]),  # Step
+        ("ffn.experts.mlp", "w1", PLAIN),  # DBRX
+    ],
+)
+def test_experts_in_one_tensor_are_not_passed_over_in_silence(tmp_path, module, name, tensor):
+    write_fp8(tmp_path, others={f"{module}.{name}": tensor})
+    with pytest.raises(InvalidProblem, match=f"{module}: {name} stack all experts"):
         dict(load_checkpoint(tmp_path))
 
 
