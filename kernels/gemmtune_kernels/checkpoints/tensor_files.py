@@ -61,29 +61,43 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def tensors_in(folder: Path) -> dict[str, StoredTensor]:
     """Only the files' headers are read. Beside an index, other files are other copies."""
-    indexed: Any = {}
-    if (folder / _INDEX).is_file():
-        indexed = read_json(folder / _INDEX).get("weight_map")
-        if not isinstance(indexed, dict):
-            raise InvalidProblem(f"{folder / _INDEX} has no weight_map")
-        paths = sorted({folder / str(name) for name in indexed.values()})
-    elif (folder / _SINGLE_FILE).is_file():
-        paths = [folder / _SINGLE_FILE]
-    else:
-        paths = sorted(folder.glob("*.safetensors"))
-    if not paths:
-        raise InvalidProblem(f"{folder} holds no safetensors file")
-
+    indexed = _index_of(folder)
+    paths = sorted(set(indexed.values())) or _files_without_index(folder)
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
         for tensor in _tensors_of_file(path):
-            if tensor.name in indexed and folder / str(indexed[tensor.name]) != path:
+            if indexed.get(tensor.name, path) != path:
                 continue
             if (first := tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise InvalidProblem(f"both {first.path.name} and {path.name} hold {tensor.name}")
     for name in sorted(indexed.keys() - tensors.keys()):
-        raise InvalidProblem(f"{indexed[name]} lacks {name}, which {_INDEX} places there")
+        raise InvalidProblem(f"{indexed[name].name} lacks {name}, which {_INDEX} places there")
     return tensors
+
+
+def _index_of(folder: Path) -> dict[str, Path]:
+    """Each tensor's file, if the folder has an index."""
+    if not (folder / _INDEX).is_file():
+        return {}
+    files = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(files, dict) or not files:
+        raise InvalidProblem(f"{folder / _INDEX} has no weight_map")
+    indexed = {name: folder / str(file) for name, file in files.items()}
+    # Transformers leaves the index behind when it saves one file in place of shards.
+    is_stale = (folder / _SINGLE_FILE).is_file() and not any(map(Path.exists, indexed.values()))
+    return {} if is_stale else indexed
+
+
+def _files_without_index(folder: Path) -> list[Path]:
+    if (folder / _SINGLE_FILE).is_file():
+        return [folder / _SINGLE_FILE]
+    paths = sorted(folder.glob("*.safetensors"))
+    if not paths:
+        raise InvalidProblem(f"{folder} holds no safetensors file")
+    totals = [int(found[1]) for path in paths if (found := re.search(r"-of-(\d+)$", path.stem))]
+    if len(totals) < max(totals, default=0):
+        raise InvalidProblem(f"{folder} holds only {len(totals)} of its {max(totals)} shards")
+    return paths
 
 
 def _tensors_of_file(path: Path) -> list[StoredTensor]:

@@ -219,3 +219,20 @@ def test_layers_in_a_format_that_is_lacking_are_not_passed_over(tmp_path, method
         load_checkpoint(write(tmp_path, layer, config))
     # Merging an adapter leaves plain weights under such a config.
     assert load_checkpoint(write(tmp_path, {"weight": PLAIN}, config)).keys() == {DOWN, ROUTER}
+
+
+def test_an_index_that_an_earlier_save_left_behind_is_passed_over(tmp_path):
+    write_fp8(tmp_path, shards=2)
+    for shard in tmp_path.glob("*.safetensors"):
+        shard.unlink()
+    save_file({f"{DOWN}.weight": PLAIN}, tmp_path / "model.safetensors")
+    assert_array_equal(load_checkpoint(tmp_path)[DOWN].data, PLAIN)
+
+
+def test_without_an_index_the_shards_names_show_that_one_is_missing(tmp_path):
+    write(tmp_path, {}, {}, others={})
+    save_file({f"{DOWN}.weight": PLAIN}, tmp_path / "model-00001-of-00002.safetensors")
+    with pytest.raises(InvalidProblem, match="only 1 of its 2 shards"):
+        load_checkpoint(tmp_path)
+    save_file({f"{DOWN}.bias": PLAIN[:, 0].copy()}, tmp_path / "model-00002-of-00002.safetensors")
+    assert_array_equal(load_checkpoint(tmp_path)[DOWN].bias, PLAIN[:, 0])
