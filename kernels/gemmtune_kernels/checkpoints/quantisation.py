@@ -16,6 +16,8 @@ from gemmtune_kernels.checkpoints.settings import Settings
 from gemmtune_kernels.values.errors import InvalidProblem
 
 _REGEX_SIGN = re.compile(r"[\\^$+?\[(|]|\.\*")
+_EMBEDDINGS = r"re:(.*\.)?(embed_(tokens\w*|in|positions)|wte|wpe|\w*embeddings?)$"
+"""Stands for the class `Embedding`, since a checkpoint holds only its modules' names."""
 
 
 class _Rule(NamedTuple):
@@ -76,10 +78,11 @@ class Quantisation:
         self._rules.append(_Rule(ModulePatterns(patterns), scheme))
 
     def _read_groups(self, settings: Settings) -> None:
-        """Names go before patterns, and those before `Linear`, whichever group holds them."""
+        """Names go before patterns, and those before classes, whichever group holds them."""
         check_config(settings)
         groups = settings.section("config_groups")
         patterns: dict[str, Scheme | None] = {}
+        of_embeddings: Scheme | None = None
         for name, values in groups.values.items():
             scheme: Scheme | None
             if isinstance(values, list):
@@ -91,8 +94,12 @@ class Quantisation:
             patterns |= {target: scheme for target in targets if target.startswith("re:")}
             if "Linear" in targets or not targets:
                 self._default = scheme
+            if "Embedding" in targets:
+                of_embeddings = scheme
         for pattern in sorted(patterns):
             self._add([pattern], patterns[pattern])
+        if of_embeddings:
+            self._add([_EMBEDDINGS], of_embeddings)
 
     def _read_method(self, settings: Settings) -> None:
         self._default = scheme_of_method(settings)

@@ -223,3 +223,13 @@ AUTO_ROUND_FP8 = FP8_BLOCKS | {
 )
 def test_what_has_no_bearing_on_the_product_is_accepted(layer, tensors, config):
     assert_array_equal(load_weight(tensors, config, name=DOWN).dequantise(), layer.matrix())
+
+
+def test_an_embedding_has_the_group_that_targets_its_class():
+    groups = {"a": group(["Linear"], INT4 | {"num_bits": 8}), "b": group(["Embedding"], INT4)}
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    for name in ("model.embed_tokens", "gpt_neox.embed_in", "transformer.word_embeddings"):
+        weight = load_weight(LAYER.pack_quantized(), config, name=name)
+        assert_array_equal(weight.dequantise(), LAYER.matrix())
+    with pytest.raises(InvalidProblem, match="8-bit values"):
+        load_weight(LAYER.pack_quantized(), config, name="embed_out")
