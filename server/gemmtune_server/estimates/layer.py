@@ -1,5 +1,6 @@
 """The time of one launch of a layer, with cuBLAS and with gemmtune, and where each comes from."""
 
+import math
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -50,40 +51,48 @@ class LayerEstimate(NamedTuple):
 def estimate_layer(layer: ModelLayer, tokens: int, index: KernelIndex) -> LayerEstimate:
     """Raises InfeasibleSpec if nothing can run the layer on the index's device."""
     problem, device = layer.problem(tokens), index.device
+    own_rows = problem.with_m(math.ceil(problem.m / layer.expert_ranks))
     matrices_read = _experts_chosen(layer, tokens)
-    floor = floor_us(problem, device, matrices_read)
+    floor = floor_us(own_rows, device, matrices_read)
     try:
-        tuned = _tuned(problem, index)
+        tuned = _scaled(_tuned(problem, index), problem, own_rows, device)
     except InfeasibleSpec as error:
         raise InfeasibleSpec(f"{layer.name}: {error}") from None
     # A race and the cost model route rows in ways of their own, which reach fewer experts.
     assumed = groups_in_use if tuned.basis is Basis.ESTIMATED else matrices_read_in_race
-    tuned = tuned._replace(us=tuned.us * (floor / floor_us(problem, device, assumed(problem))))
-    baseline = _baseline(in_16_bits(problem), index, matrices_read)
+    tuned = tuned._replace(us=tuned.us * (floor / floor_us(own_rows, device, assumed(own_rows))))
+    baseline = _baseline(in_16_bits(own_rows), index, matrices_read)
     return LayerEstimate(layer, problem, baseline, tuned, floor)
 
 
 def _experts_chosen(layer: ModelLayer, tokens: int) -> float:
-    """By any of the tokens, if each is as likely to choose one expert as another. 1 if dense."""
+    """Of this GPU's, if a token is as likely to choose one expert as another. 1 if dense."""
     experts = max(layer.one_token.groups, 1)
-    return experts * (1 - max(1 - layer.one_token.m / experts, 0) ** tokens)
+    chance = min(layer.one_token.m / (experts * layer.expert_ranks), 1)
+    return max(experts * (1 - (1 - chance) ** tokens), 1)  # A step waits for a GPU that has work.
 
 
 def _tuned(problem: Problem, index: KernelIndex) -> Time:
     """That of the kernel that a lookup gets, or else of the one that tuning is expected to find."""
     answers = index.stored_answers(problem, Constraints(), launched_elsewhere=True)
     answer = served = next(answers, None)
-    if (
-        served and served.time_us is None
-    ):  # A pin, whose kernel the result beside it may have timed.
+    # A pin has no time, but the result beside it may have timed its kernel.
+    if served and served.time_us is None:
         answer = next((each for each in answers if _is_same_choice(each, served)), None)
     if answer is None or answer.time_us is None or answer.measured_m is None:
         return Time(_modelled_us(problem, index.device), Basis.ESTIMATED)
     if answer.source is Source.MEASURED:
         return Time(answer.time_us, Basis.MEASURED)
     raced = problem.with_m(answer.measured_m)
-    growth = _modelled_us(problem, index.device) / _modelled_us(raced, index.device)
-    return Time(answer.time_us * growth, Basis.NEAREST)
+    return _scaled(Time(answer.time_us, Basis.NEAREST), raced, problem, index.device)
+
+
+def _scaled(time: Time, timed: Problem, wanted: Problem, device: DeviceClass) -> Time:
+    """From one m to another, by the cost model."""
+    if timed == wanted:
+        return time
+    growth = _modelled_us(wanted, device) / _modelled_us(timed, device)
+    return Time(time.us * growth, Basis.NEAREST if time.basis is Basis.MEASURED else time.basis)
 
 
 def _is_same_choice(answer: Answer, pin: Answer) -> bool:

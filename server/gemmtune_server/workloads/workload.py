@@ -62,6 +62,8 @@ class ModelLayer:
     """How many times one step runs it."""
     one_token: Problem
     """For experts, its m is the number that each token chooses."""
+    expert_ranks: int = 1
+    """The GPUs that launch the same rows, and each multiply only those of their own experts."""
 
     def problem(self, tokens: int) -> Problem:
         return self.one_token.with_m(tokens * self.one_token.m)

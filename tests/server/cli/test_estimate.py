@@ -115,6 +115,27 @@ def test_a_token_reads_exactly_the_experts_that_it_chooses(gemmtune, model):
     assert mixtral["tuned_us"] == pytest.approx(two_dense["tuned_us"], rel=0.1)
 
 
+def test_a_gpu_multiplies_only_the_rows_of_its_own_experts(gemmtune, model):
+    def steps(options):
+        line = f"estimate --device h100 --m 1,16,4096 --json {options}"
+        return gemmtune(line, model(MIXTRAL)).json["steps"]
+
+    for shared_out, split in zip(steps("--tp 2 --ep 2"), steps("--tp 2"), strict=True):
+        assert shared_out["floor_us"] == pytest.approx(split["floor_us"], rel=0.01)
+        for total in ("tuned_us", "baseline_us"):
+            assert shared_out[total] == pytest.approx(split[total], rel=0.1)
+    # Without --tp, the other GPU's tokens make up for the rows that it takes.
+    assert steps("--ep 2")[-1]["floor_us"] == pytest.approx(steps("")[-1]["floor_us"], rel=0.01)
+
+
+def test_a_race_of_every_row_is_no_measurement_of_a_share(gemmtune, model, sqlite_url):
+    with Database.open(sqlite_url) as database:
+        record(database, Problem(2, 4096, 14336, groups=4), time_us=100)
+    line = f"estimate --device h100 --m 1 --tp 2 --ep 2 --json --db {sqlite_url}"
+    layer = down_proj(gemmtune(line, model(MIXTRAL)).json["steps"][0])
+    assert layer["source"] == "nearest" and 40 < layer["tuned_us"] < 75
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

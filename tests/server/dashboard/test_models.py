@@ -60,6 +60,15 @@ def test_a_card_without_results_is_estimated_or_refused(sqlite, visit):
     expect(notice).to_contain_text("as they were stored")
 
 
+def test_a_page_of_experts_says_that_it_does_not_know_who_shares_them(sqlite, visit):
+    add_models(sqlite)
+    with sqlite.write() as connection:
+        key = Problem(2, 4096, 4096, groups=8).key
+        add_model(connection, "mixture", [StoredLayer("down_proj", 4, key, 2)], Use.SERVED)
+    expect(visit("/model?id=3").locator("main")).to_contain_text("--ep")
+    expect(visit("/model?id=1").locator("main")).not_to_contain_text("--ep")
+
+
 def test_results_name_their_layers_and_are_filtered_by_model(sqlite, visit):
     add_models(sqlite)
     page = visit("/results?device=h100")

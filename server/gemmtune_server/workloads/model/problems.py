@@ -65,7 +65,12 @@ def list_problems(
             counts[projection.name, slowest] += count
             for problem in by_rank:
                 lister.add_ladder(projection, problem)
-    layers = (ModelLayer(name, count, problem) for (name, problem), count in counts.items())
+    # GPUs beyond those of --tp bring tokens of their own, and so as many rows as they take.
+    ranks = min(caller.options.tensor_parallel, caller.options.expert_parallel)
+    layers = (
+        ModelLayer(name, count, problem, ranks if problem.groups else 1)
+        for (name, problem), count in counts.items()
+    )
     return tuple(layers), tuple(dict.fromkeys(lister.left_out))
 
 
