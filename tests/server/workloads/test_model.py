@@ -179,6 +179,24 @@ def test_an_unknown_type_is_refused_by_name_and_its_code_is_not_run(read, tmp_pa
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "has_head"),
+    [
+        ("mistral", "MistralModel", False),
+        ("llama", "LlamaForSequenceClassification", False),
+        ("llama", "LlamaDrafter", True),
+        ("xlm-roberta", "XLMRobertaModel", False),
+        ("xlm-roberta", "XLMRobertaForMaskedLM", True),
+        ("gpt2", "GPT2LMHeadModel", True),
+        ("chatglm", "ChatGLMModel", True),
+    ],
+)
+def test_only_a_model_that_predicts_tokens_has_a_head(read, model_type, architecture, has_head):
+    own = {"model_type": model_type, "architectures": [architecture], "padded_vocab_size": 1000}
+    problems = read(json.dumps(DENSE | own), m=(1,)).problems
+    assert any(problem.n == 1000 for problem in problems) == has_head
+
+
 def test_gpt2_names_and_multi_query(layers):
     config = {"model_type": "gpt2", "n_embd": 128, "n_head": 4, "n_layer": 1, "n_inner": None}
     assert "3x512x128 bf16 bias=1 activation=gelu" in layers(config).values()
