@@ -67,14 +67,14 @@ def read_json_lines(text: str, name: str, options: Options, workload: Workload) 
 def read_json(document: Any, name: str, options: Options, workload: Workload) -> None:
     """A list of shapes, one shape, or an object that holds either under any names.
 
-    A dtype beside them holds for each that names none.
+    A field beside them, such as a dtype, holds for each that lacks it.
     """
     items, shared = document, {}
     if _is_shape(document):
         items = [document]
     elif isinstance(document, dict):
-        items = [item for key, value in document.items() for item in _items_under(key, value)]
-        shared = {key: value for key, value in document.items() if column_named(key) == "dtype"}
+        items = list(_items_in(document))
+        shared = {key: value for key, value in document.items() if _is_shared(key, value)}
     if not items:
         raise WorkloadError("this JSON holds neither a model's config nor shapes with m, n and k")
     require_few_rows(len(items))
@@ -91,14 +91,19 @@ def read_table(text: str, name: str, options: Options, workload: Workload) -> No
     header: list[str] = []
     has_rows = False
     for number, cells in _split(text, delimiter):
-        if _has_sizes(columns := [column_named(cell) for cell in cells]):
-            _check_header(columns, number, options)
+        if _is_header(cells):
+            _check_header([column_named(cell) for cell in cells], number, options)
             header = cells  # Lists get joined, headers and all.
         elif header and not _RULE.fullmatch("".join(cells)) and not cells[0].startswith("#"):
             has_rows = True
             with workload.attempt(f"{name}:{number}"):
                 if any(cell.strip() for cell in cells[len(header) :]):
                     raise InvalidProblem(f"{len(cells)} values under {len(header)} headings")
+                if delimiter == " " and _may_have_slipped(header, cells):
+                    raise InvalidProblem(
+                        "fewer values than headings, so spaces do not tell which is which: "
+                        "separate the columns with commas"
+                    )
                 if _SUMMARY.fullmatch(cells[0].strip()):
                     raise InvalidProblem("a row that sums up the others is no shape")
                 rows.add(rows.columns(zip(header, cells, strict=False)))
@@ -161,14 +166,47 @@ def _has_sizes(columns: Sequence[str | None]) -> bool:
     return "n" in columns and "k" in columns
 
 
+def _is_header(cells: list[str]) -> bool:
+    """It may begin with `#`, but a comment that only speaks of n and k is none."""
+    columns = [column_named(cell) for cell in cells]
+    if not _has_sizes(columns):
+        return False
+    return "m" in columns or bool(columns[0]) or not cells[0].startswith("# ")
+
+
+def _may_have_slipped(header: list[str], cells: list[str]) -> bool:
+    """A blank cell, or a heading of two words, moves a size under the heading before it."""
+    columns = [column_named(heading) for heading in header]
+    leading = zip(columns[: max(columns.index("n"), columns.index("k"))], cells, strict=False)
+    is_short = sum(map(bool, cells)) < sum(map(bool, header))
+    return is_short and any(cell.isdecimal() and name in (None, "layer") for name, cell in leading)
+
+
 def _is_shape(item: object) -> bool:
     return isinstance(item, dict) and _has_sizes([column_named(key) for key in item])
 
 
-def _items_under(key: str, value: Any) -> list[Any]:
-    if _is_shape(value):
-        return [{"layer": key} | value]
-    return value if isinstance(value, list) else []
+def _is_triple(item: object) -> bool:
+    return isinstance(item, list) and [type(each) for each in item] == [int] * 3
+
+
+def _is_shared(key: str, value: object) -> bool:
+    """A list's own name is no layer's, and its batch size is more likely m than a strided batch."""
+    return not isinstance(value, list | dict) and column_named(key) not in ("layer", "batch")
+
+
+def _items_in(document: dict[str, Any]) -> Iterator[Any]:
+    # Beside other things, three numbers may as well be batch sizes, or the ids of tokens.
+    only_triples = all(_is_triple(value) or column_named(key) for key, value in document.items())
+    for key, value in document.items():
+        if _is_shape(value):
+            yield {"layer": key} | value
+        elif only_triples and _is_triple(value) and column_named(key) != "m":
+            yield {"layer": key} | dict(zip("mnk", value, strict=True))
+        elif isinstance(value, str) and SHAPE.fullmatch(value):
+            yield value
+        elif isinstance(value, list):
+            yield from value
 
 
 def _content_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -189,7 +227,7 @@ def _find_delimiter(text: str) -> str:
     """The first one that cuts a header out of the file's top; a title may hold any of them."""
     top = list(itertools.islice(io.StringIO(text), _MAX_TITLE_LINES))
     for delimiter, line in itertools.product(_DELIMITERS, top):
-        if _has_sizes([column_named(cell) for cell in line.split(delimiter)]):
+        if _is_header(line.split(delimiter)):
             return delimiter
     raise WorkloadError(
         "no header with the columns m, n and k, and neither a model config nor a TunableOp file"

@@ -25,6 +25,10 @@ SAVED = {
     "utf-16": CLEAN.encode("utf-16"),
     "cp1252 title": ("Größen; für Q3, neu\n\n" + CLEAN).encode("cp1252"),
     "blank rows and comments": CLEAN.replace("\n", "\n,,,\n\n# checked\n"),
+    "comments on the sizes": CLEAN.replace("16,", "# Decoding's m, n, k\n16,"),
+    "such a comment above tabs": "# Llama's m, n, k\n" + CLEAN.replace(",", "\t"),
+    "a header in a comment": "# " + CLEAN,
+    "spaces, a name and a unit": "op m n k dtype time (us)\nq 16 4096 1024 bf16 9\no 3 640 2048 half",
     "joined with itself": CLEAN + CLEAN,
     "columns moved": "DType,us,K,N,M (tokens)\ntorch.bfloat16,1,1024,4096,16\nHalf,2,2048,640,3",
     "formatted numbers": 'm,n,k,dtype\n16.0,"4,096",1.024E+03,bf16\n3,640,2 048,fp16',
@@ -36,6 +40,7 @@ SAVED = {
     "json by name": json.dumps(dict(zip("qv", OBJECTS, strict=True))),
     "json with a default": json.dumps({"dtype": "half", "shapes": [OBJECTS[0], [3, 640, 2048]]}),
     "a shape on each line": "# Two layers.\n16x4096x1024\n\n3x640x2048 fp16",
+    "json of text by name": json.dumps(dict(zip("qv", map(str, PROBLEMS), strict=True))),
     "json of text": json.dumps([str(problem) for problem in PROBLEMS]),
 }
 
@@ -78,6 +83,28 @@ def test_a_bad_row_is_reported_with_its_line_and_the_rest_goes_on(read, row, rea
     assert workload.problems == [Problem(2, 8, 8)]
     (line,) = workload.skipped
     assert line.startswith("w:4: ") and reason in line
+
+
+@pytest.mark.parametrize("header", ["M (tokens) N K us", "layer name M N K us", "op M N K us"])
+def test_sizes_do_not_slip_into_other_columns(read, header):
+    workload = read(f"{header}\n{'qkv' * ('name' in header)}  16 4096 1024 32")
+    (line,) = workload.skipped
+    assert not workload.problems and "fewer values than headings" in line
+
+
+def test_three_numbers_under_a_name_are_a_shape_only_among_their_like(read):
+    workload = read('{"qkv": [1, 64, 32], "k": [2, 8, 8], "dtype": "bf16"}')
+    assert workload.layers == {Problem(1, 64, 32): {"qkv": None}, Problem(2, 8, 8): {"k": None}}
+    assert read('{"sizes": [1, 16, 64], "shapes": [[2, 8, 8]]}').problems == [Problem(2, 8, 8)]
+
+
+def test_fields_beside_a_json_list_are_not_passed_over(read):
+    def beside(**fields):
+        return read(json.dumps(fields | {"shapes": [[1, 64, 256]]}))
+
+    workload = beside(name="mine", batch_size=8, weight_dtype="int4", group_size=32, bias=True)
+    assert workload.layers == {Problem(1, 64, 256, "w4a16", group_size=32, bias=True): {}}
+    assert "'quantisation' is not read" in "".join(beside(quantisation="int4").notes)
 
 
 def test_a_broken_json_line_costs_only_itself(read):
