@@ -49,7 +49,8 @@ class Quantisation:
             self._read_groups(settings)
         elif settings.values:
             self._read_method(settings)
-        self.method = settings.word("quant_method", "quant_library").removesuffix("_marlin")
+        method = settings.word("quant_method") or settings.word("quant_library")
+        self.method = method.removesuffix("_marlin")
         self._not_understood = settings.not_understood
         self.unknown = [each for each, known in settings.not_understood.items() if not known]
 

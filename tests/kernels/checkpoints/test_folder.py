@@ -186,6 +186,7 @@ def test_experts_in_one_tensor_are_not_passed_over_in_silence(tmp_path, module, 
     "settings",
     [
         {"quant_method": "modelopt", "quant_algo": "FP8"},
+        {"quant_method": "modelopt_fp8", "quant_library": "modelopt", "quant_algo": "FP8"},
         {"quant_library": "modelopt", "quant_algo": "FP8"},
         {"quant_method": "fp8"},
     ],
