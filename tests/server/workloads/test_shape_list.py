@@ -28,7 +28,7 @@ SAVED = {
     "comments on the sizes": CLEAN.replace("16,", "# Decoding's m, n, k\n16,"),
     "such a comment above tabs": "# Llama's m, n, k\n" + CLEAN.replace(",", "\t"),
     "a header in a comment": "# " + CLEAN,
-    "spaces, a name and a unit": "op m n k dtype time (us)\nq 16 4096 1024 bf16 9\no 3 640 2048 half",
+    "spaces and a unit": "op m n k dtype time (us)\nq 16 4096 1024 bf16 9\no 3 640 2048 half",
     "joined with itself": CLEAN + CLEAN,
     "columns moved": "DType,us,K,N,M (tokens)\ntorch.bfloat16,1,1024,4096,16\nHalf,2,2048,640,3",
     "formatted numbers": 'm,n,k,dtype\n16.0,"4,096",1.024E+03,bf16\n3,640,2 048,fp16',
