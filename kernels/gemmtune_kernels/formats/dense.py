@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from gemmtune_kernels.formats.biases import stacked_bias
+from gemmtune_kernels.formats.biases import sharded_bias, stacked_bias
 from gemmtune_kernels.formats.format import Format, WeightDesc
-from gemmtune_kernels.formats.matrices import require_array, type_name
-from gemmtune_kernels.formats.weight import GATE_UP_CODES, Weight, checked_gate_up
+from gemmtune_kernels.formats.matrices import require_array, require_weight_shape, type_name
+from gemmtune_kernels.formats.weight import (
+    GATE_UP_CODES,
+    Span,
+    Weight,
+    checked_gate_up,
+    checked_spans,
+)
 from gemmtune_kernels.formats.workbench import workbench
 from gemmtune_kernels.runtime.arrays import ArrayView, framework_of, view_of
 from gemmtune_kernels.values.dtypes import SPELLINGS, TF32_SPELLINGS, Element
@@ -84,6 +90,16 @@ class DenseWeight(Weight):
         """A copy of the matrix, in fp32."""
         with workbench(self.data) as bench:
             return bench.give(bench.take_as_fp32("the weight", self.data).copy())
+
+    def shard(self, *, rows: Span | None = None, columns: Span | None = None) -> Self:
+        """A copy of one rank's part under tensor parallelism."""
+        require_weight_shape("a weight", self.data)
+        n, k = self.shape[-2:]
+        (top, bottom), (left, right) = checked_spans(rows, columns, n, k, self.gate_up)
+        with workbench(self.data) as bench:
+            data = bench.give(bench.take(self.data)[..., top:bottom, left:right].copy(), self.dtype)
+        bias = sharded_bias(self.bias, slice(top, bottom), left, bottom - top)
+        return replace(self, data=data, bias=bias)
 
     def view(self) -> ArrayView:
         return view_of(self.data)

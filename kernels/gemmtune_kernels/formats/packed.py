@@ -14,7 +14,7 @@ from gemmtune_kernels.formats.matrices import (
     type_name,
     zero_padded,
 )
-from gemmtune_kernels.formats.weight import QuantisedWeight, Span, checked_gate_up
+from gemmtune_kernels.formats.weight import QuantisedWeight, Span, checked_gate_up, checked_spans
 from gemmtune_kernels.formats.workbench import Workbench, workbench
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_kernels.values.layout import GATE_INTERLEAVE, GateUp
@@ -82,7 +82,7 @@ class PackedWeight(QuantisedWeight):
         return gate.interleaved_with(up)
 
     def shard(self, *, rows: Span | None = None, columns: Span | None = None) -> Self:
-        rows, columns = self._checked_spans(rows, columns)
+        rows, columns = checked_spans(rows, columns, self.n, self.k, self.gate_up)
         with workbench(self.data) as bench:
             parts = [part[..., slice(*rows), :] for part in self._unpacked(bench)]
             shard = self._columns(bench, parts, columns)

@@ -25,6 +25,7 @@ from gemmtune_kernels.formats.weight import (
     Span,
     checked_gate_up,
     checked_input_scale,
+    checked_spans,
     header_choice,
     largest_input_scale,
     packed_address,
@@ -242,7 +243,7 @@ class ScaledWeight(QuantisedWeight):
         So `start % 128` zeros lead it. Shard the rows of gate and up, and the columns of down, by
         the same span: the padding then lines up, adds nothing, and needs no other care.
         """
-        (top, bottom), (left, right) = self._checked_spans(rows, columns)
+        (top, bottom), (left, right) = checked_spans(rows, columns, self.n, self.k, self.gate_up)
         with workbench(self.data) as bench:
             codes = bench.take(self.data)[..., top:bottom, left:right]
             scales, above = bench.take(self.scales), 0

@@ -281,17 +281,21 @@ class QuantisedWeight(Weight):
         changed: Self = replace(self, **fields)  # type: ignore[type-var]
         return changed
 
-    def _checked_spans(self, rows: Span | None, columns: Span | None) -> tuple[Span, Span]:
-        if self.gate_up and rows:
-            raise InvalidProblem(
-                f"the rows of this weight hold gate and up, {self.gate_up}: "
-                "shard the two apart, before interleaving or joining them"
-            )
-        spans = (rows or (0, self.n), columns or (0, self.k))
-        for (start, stop), extent in zip(spans, (self.n, self.k), strict=True):
-            if not 0 <= start < stop <= extent:
-                raise InvalidProblem(f"the shard {start}:{stop} is not a part of 0:{extent}")
-        return spans
+
+def checked_spans(
+    rows: Span | None, columns: Span | None, n: int, k: int, gate_up: GateUp | None
+) -> tuple[Span, Span]:
+    """A shard's rows and columns. Where either is None, it has them all."""
+    if gate_up and rows:
+        raise InvalidProblem(
+            f"the rows of this weight hold gate and up, {gate_up}: "
+            "shard the two apart, before interleaving or joining them"
+        )
+    spans = (rows or (0, n), columns or (0, k))
+    for (start, stop), extent in zip(spans, (n, k), strict=True):
+        if not 0 <= start < stop <= extent:
+            raise InvalidProblem(f"the shard {start}:{stop} is not a part of 0:{extent}")
+    return spans
 
 
 def checked_gate_up(layout: object, named: GateUp | None, n: int) -> GateUp:

@@ -51,6 +51,18 @@ def test_shards_and_archives_keep_it(library, name, tmp_path):
 
 
 @host_libraries
+def test_a_dense_shard_is_a_copy_and_only_the_first_of_columns_keeps_it(library):
+    values = np.random.default_rng(0).normal(size=(200, 128)).astype(bfloat16)
+    weight = load_weight({"weight": library.put(values.copy()), "bias": library.put(BIAS)}, None)
+    first, second = weight.shard(rows=(8, 40)), weight.shard(columns=(50, 128))
+    weight.data[...] = 0
+    assert_array_equal(library.get(first.data), values[8:40], strict=True)
+    assert_array_equal(library.get(first.bias), BIAS[8:40], strict=True)
+    assert_array_equal(library.get(second.data), values[:, 50:], strict=True)
+    assert second.bias is None
+
+
+@host_libraries
 def test_it_takes_the_type_of_a_4_bit_layers_tokens_and_survives_quantising(library):
     bias = load(library, "4-bit", a_dtype="fp16").bias
     assert_array_equal(library.get(bias), BIAS.astype(np.float16), strict=True)

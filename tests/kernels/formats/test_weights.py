@@ -215,6 +215,7 @@ REFUSALS = {
     "multiple of 8 rows, not 2": lambda: interleave_gate_up(SCALES.T, SCALES.T),
     "cut through groups of 128": lambda: INT4.shard(columns=(0, 200)),
     "not a part of 0:8": lambda: FP8.shard(rows=(4, 12)),
+    "not a part of 0:2": lambda: DenseWeight(SCALES).shard(columns=(0, 3)),
     "before interleaving": lambda: interleave_gate_up(FP8, FP8).shard(rows=(0, 8)),
     "hold gate and up, concatenated": lambda: GATED.shard(rows=(0, 8)),
     "concatenated, so they are not interleaved": lambda: GATED.as_gate_up("interleaved"),
