@@ -6,8 +6,8 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
 
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_server.workloads.row import (
@@ -118,6 +118,8 @@ class _Rows:
     name: str
     options: Options
     workload: Workload
+    headings: list[str] = field(default_factory=lambda: list("mnk"))
+    """Of the items that are lists, until one of those is a header."""
 
     def columns(self, cells: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         """The cells by column, given each with its heading."""
@@ -136,12 +138,15 @@ class _Rows:
     def add_item(self, item: object, **defaults: Any) -> None:
         if isinstance(item, dict):
             self.add(defaults | self.columns(item.items()))
-        elif isinstance(item, list) and len(item) == 3:
-            self.add(defaults | dict(zip("mnk", item, strict=True)))
+        elif _is_headings(item):
+            self.headings[:] = item
+        elif isinstance(item, list) and len(item) == len(self.headings):
+            self.add(defaults | self.columns(zip(self.headings, item, strict=True)))
         elif isinstance(item, str):
             self.add(defaults | shape_cells(item))
         else:
-            raise InvalidProblem("neither an object with m, n and k, [m, n, k] nor MxNxK")
+            listed = ", ".join(self.headings)[:80]
+            raise InvalidProblem(f"neither an object with m, n and k, [{listed}] nor MxNxK")
 
     def add(self, row: dict[str, Any]) -> None:
         cells = filled_cells(row)
@@ -186,6 +191,10 @@ def _is_shape(item: object) -> bool:
     return isinstance(item, dict) and _has_sizes([column_named(key) for key in item])
 
 
+def _is_headings(item: object) -> TypeGuard[list[str]]:
+    return isinstance(item, list) and set(map(type, item)) == {str} and _is_header(item)
+
+
 def _is_triple(item: object) -> bool:
     return isinstance(item, list) and [type(each) for each in item] == [int] * 3
 
@@ -198,6 +207,7 @@ def _is_shared(key: str, value: object) -> bool:
 def _items_in(document: dict[str, Any]) -> Iterator[Any]:
     # Beside other things, three numbers may as well be batch sizes, or the ids of tokens.
     only_triples = all(_is_triple(value) or column_named(key) for key, value in document.items())
+    yield from filter(_is_headings, document.values())  # It may come after its rows.
     for key, value in document.items():
         if _is_shape(value):
             yield {"layer": key} | value
@@ -205,7 +215,7 @@ def _items_in(document: dict[str, Any]) -> Iterator[Any]:
             yield {"layer": key} | dict(zip("mnk", value, strict=True))
         elif isinstance(value, str) and SHAPE.fullmatch(value):
             yield value
-        elif isinstance(value, list):
+        elif isinstance(value, list) and not _is_headings(value):
             yield from value
 
 

@@ -14,6 +14,7 @@ OBJECTS = [
     {"M": 16, "N": 4096, "K": 1024, "dtype": "bfloat16", "remark": [1]},
     {"m": "3", "n": 640.0, "k": 2048, "dtype": "half"},
 ]
+HEADINGS, *ROWS = ["N", "K", "M", "dtype"], [4096, 1024, 16, "bf16"], [640, 2048, 3, "fp16"]
 SAVED = {
     "clean": CLEAN,
     "semicolons": CLEAN.replace(",", ";"),
@@ -41,6 +42,9 @@ SAVED = {
     "json with a default": json.dumps({"dtype": "half", "shapes": [OBJECTS[0], [3, 640, 2048]]}),
     "a shape on each line": "# Two layers.\n16x4096x1024\n\n3x640x2048 fp16",
     "json of text by name": json.dumps(dict(zip("qv", map(str, PROBLEMS), strict=True))),
+    "json with a header": json.dumps([HEADINGS, *ROWS]),
+    "json lines with a header": "\n".join(map(json.dumps, [HEADINGS, *ROWS])),
+    "json with columns apart": json.dumps({"data": ROWS, "columns": HEADINGS}),
     "json of text": json.dumps([str(problem) for problem in PROBLEMS]),
 }
 
