@@ -45,9 +45,10 @@ class Quantisation:
         has_groups = bool(settings.get("config_groups"))
         self.covers_head = settings.flag("lm_head") or (has_groups and "ignore" in settings.values)
         groups_decide = has_groups and not settings.get("quant_algo")
+        only_kv_cache = "quant_algo" in settings.values and not settings.get("quant_algo")
         if groups_decide or settings.word("quant_method") == "compressed-tensors":
             self._read_groups(settings)
-        elif settings.values:
+        elif settings.values and not only_kv_cache:
             self._read_method(settings)
         method = settings.word("quant_method") or settings.word("quant_library")
         self.method = method.removesuffix("_marlin")

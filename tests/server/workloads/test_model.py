@@ -238,6 +238,7 @@ def test_layers_may_differ(layers):
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "fp8 scaling=channel"),
         ({"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": ["128"] * 2}, "fp8"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8 scaling=tensor"),
+        ({"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}, "bf16"),
         (compressed({"type": "float", "strategy": "tensor"}), "fp8 a_dtype=bf16 scaling=tensor"),
         ({"quant_method": "fbgemm_fp8"}, "fp8 scaling=channel"),
         (compressed({"num_bits": 4, "strategy": "group", "group_size": 128}), "w4a16"),
