@@ -212,15 +212,18 @@ class Session:
     def stats(self) -> Stats:
         return self._local.usage.stats()
 
-    def report_model(self, name: str, modules: Mapping[str, Problem]) -> None:
+    def report_model(
+        self, name: str, modules: Mapping[str, Problem], *, expert_ranks: int = 1
+    ) -> None:
         """Tell the service, in the background, which layers make up a model that is served here.
 
         Args:
             modules: Each GEMM of one step by its path, such as `model.layers.0.mlp.down_proj`,
                 with its problem for one token. For experts, m is the number that a token chooses.
+            expert_ranks: The GPUs that are given the same tokens, and share out the experts.
         """
         checked_problems(modules.values())
-        self._local.report_model(model_report(name, modules))
+        self._local.report_model(model_report(name, modules, expert_ranks))
 
     def export_snapshot(self, path: FilePath) -> int:
         """Write the bests and pins of every device, or of the one named; count the bests."""

@@ -285,8 +285,9 @@ def test_a_service_hears_of_the_model_and_of_each_replay(graphs, server, monkeyp
     takeover.linear(f"{DRAFTER}fc", w, None, None, torch.bfloat16, batches)
     stacks = (weights(8 * n, k).view(8, n, k) for n, k in ((256, 256), (256, 128)))
     gate_up, down = map(gemmtune.DenseWeight, stacks, ("concatenated", None))
+    expert_map = torch.tensor([*range(8), *[-1] * 16], dtype=torch.int32)
     takeover.experts(
-        "model.layers.0.experts", gate_up, down, SILU, None, torch.bfloat16, batches, 2
+        "model.layers.0.experts", gate_up, down, SILU, expert_map, torch.bfloat16, batches, 2
     )
     takeover.finish()
     earlier = graphs()
@@ -306,10 +307,11 @@ def test_a_service_hears_of_the_model_and_of_each_replay(graphs, server, monkeyp
     assert [graph.replays for graph in (earlier, one, two)] == [1, 1, 2]
     usage = "SELECT calls, captures FROM usage WHERE m = 4 AND captures > 0"
     eventually(lambda: rows(server, usage) == [(5, 3)])
-    assert rows(server, "SELECT model, layer, rows_per_token FROM model_layers ORDER BY layer") == [
-        ("org/tiny", "experts.down_proj", 2),
-        ("org/tiny", "experts.gate_up_proj", 2),
-        ("org/tiny", "up", 1),
+    layers = "SELECT model, layer, rows_per_token, expert_ranks FROM model_layers ORDER BY layer"
+    assert rows(server, layers) == [
+        ("org/tiny", "experts.down_proj", 2, 3),
+        ("org/tiny", "experts.gate_up_proj", 2, 3),
+        ("org/tiny", "up", 1, 1),
     ]
 
 

@@ -85,13 +85,17 @@ def test_a_model_is_reported_once_the_service_is_back(server, connect):
     modules |= {"model.layers.12.mlp.experts.down_proj": experts, "lm_head": down}
     client = connect()
     server.stop()
-    client.report_model("org/tiny", modules)
+    client.report_model("org/tiny", modules, expert_ranks=4)
     server.start()
-    query = "SELECT model, layer, count, rows_per_token FROM model_layers ORDER BY layer"
+    query = (
+        "SELECT model, layer, count, rows_per_token, expert_ranks FROM model_layers ORDER BY layer"
+    )
     assert eventually(lambda: rows(server, query)) == [
-        ("org/tiny", "lm_head", 1, 1),
-        ("org/tiny", "mlp.down_proj", 12, 1),
-        ("org/tiny", "mlp.experts.down_proj", 1, 2),
+        ("org/tiny", "lm_head", 1, 1, 1),
+        ("org/tiny", "mlp.down_proj", 12, 1, 1),
+        ("org/tiny", "mlp.experts.down_proj", 1, 2, 4),
     ]
     with pytest.raises(gemmtune.InvalidOption, match="from 1 to 256 kinds of layer"):
         client.report_model("empty", {})
+    with pytest.raises(gemmtune.InvalidOption, match="expert_ranks must be from 1"):
+        client.report_model("org/tiny", modules, expert_ranks=0)

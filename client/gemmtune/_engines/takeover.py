@@ -63,6 +63,7 @@ class Takeover:
         self._device = devices.gpu_info(ordinal).device_class
         self._problems: dict[Problem, None] = {}
         self._gemms: dict[str, Problem] = {}
+        self._expert_ranks = 1
         self._verdicts: dict[tuple[tuple[Problem, ...], int, int], str | None] = {}
         self._elapsed_s = 0.0
 
@@ -112,6 +113,8 @@ class Takeover:
         self._take(name, forms, batches, top_k)
         for part, form in zip(("gate_up_proj", "down_proj"), forms, strict=True):
             self._gemms[f"{name}.{part}"] = form.with_m(top_k)
+        if expert_map is not None and not name.startswith(DRAFTER):
+            self._expert_ranks = round(len(expert_map) / forms[0].groups)
         return experts
 
     def digest(self) -> str:
@@ -142,7 +145,7 @@ class Takeover:
             count_replays()
             gemms = {name: p for name, p in self._gemms.items() if not name.startswith(DRAFTER)}
             with suppress(InvalidOption):  # A model that can have no page is served all the same.
-                self._client.report_model(model_name, gemms)
+                self._client.report_model(model_name, gemms, expert_ranks=self._expert_ranks)
 
     def _take(
         self, name: str, forms: tuple[Problem, ...], batches: Batches, rows_per_token: int

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from gemmtune._errors import InvalidOption
-from gemmtune.protocol.limits import MAX_MODEL_LAYERS, fitted_text
+from gemmtune.protocol.limits import MAX_EXPERT_RANKS, MAX_MODEL_LAYERS, fitted_text
 from gemmtune.protocol.wire import encode_problem
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.problem.problem import Problem
@@ -14,7 +14,9 @@ _UP_TO_BLOCK = re.compile(r"^(.*?\.)??\d+\.")
 _INDEX = re.compile(r"\.\d+(?=\.)")
 
 
-def model_report(name: str, modules: Mapping[str, Problem]) -> pb.ReportModelRequest:
+def model_report(
+    name: str, modules: Mapping[str, Problem], expert_ranks: int
+) -> pb.ReportModelRequest:
     """`model.layers.0.mlp.down_proj` and its like in other blocks make one `mlp.down_proj`."""
     counts = Counter(
         (fitted_text(_INDEX.sub("", _UP_TO_BLOCK.sub("", path))), problem)
@@ -26,8 +28,17 @@ def model_report(name: str, modules: Mapping[str, Problem]) -> pb.ReportModelReq
             f"a model needs a name, and from 1 to {MAX_MODEL_LAYERS} kinds of layer: "
             f"{name[:40]!r} has {len(counts):,}"
         )
+    if not 1 <= expert_ranks <= MAX_EXPERT_RANKS:
+        raise InvalidOption(
+            f"expert_ranks must be from 1 to {MAX_EXPERT_RANKS:,}, not {expert_ranks}"
+        )
     layers = (
-        pb.ModelLayer(name=layer, count=count, one_token=encode_problem(problem))
+        pb.ModelLayer(
+            name=layer,
+            count=count,
+            one_token=encode_problem(problem),
+            expert_ranks=expert_ranks if problem.groups else 1,
+        )
         for (layer, problem), count in counts.items()
     )
     return pb.ReportModelRequest(name=fitted_text(name), layers=layers)

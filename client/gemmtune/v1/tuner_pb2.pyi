@@ -694,14 +694,16 @@ class PromoteEnvironmentResponse(_message.Message):
     def __init__(self, promotions: _Optional[_Iterable[_Union[PromoteEnvironmentResponse.Promotion, _Mapping]]] = ..., revision: _Optional[_Union[Revision, _Mapping]] = ...) -> None: ...
 
 class ModelLayer(_message.Message):
-    __slots__ = ("name", "count", "one_token")
+    __slots__ = ("name", "count", "one_token", "expert_ranks")
     NAME_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     ONE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_RANKS_FIELD_NUMBER: _ClassVar[int]
     name: str
     count: int
     one_token: Problem
-    def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., one_token: _Optional[_Union[Problem, _Mapping]] = ...) -> None: ...
+    expert_ranks: int
+    def __init__(self, name: _Optional[str] = ..., count: _Optional[int] = ..., one_token: _Optional[_Union[Problem, _Mapping]] = ..., expert_ranks: _Optional[int] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("id", "name", "layers", "tune_time", "serve_time")

@@ -130,6 +130,7 @@ def _store(client: Client, model: Model) -> None:
             name=fitted_text(layer.name),
             count=layer.count,
             one_token=encode_problem(layer.one_token),
+            expert_ranks=layer.expert_ranks,
         )
         for layer in model.layers
     )

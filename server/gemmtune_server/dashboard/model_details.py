@@ -48,7 +48,10 @@ def model_on_devices(
     connection: sa.Connection, stored: StoredModel, device: str | None, tokens: int
 ) -> list[ModelOnDevice]:
     """On the class that is named, or else on each that has a result for it, replays last."""
-    parts = (ModelLayer(each.name, each.launches, each.one_token) for each in stored.layers)
+    parts = (
+        ModelLayer(each.name, each.launches, each.one_token, each.expert_ranks)
+        for each in stored.layers
+    )
     model = Model(stored.name, tuple(parts))
     own_keys = {layer.one_token.key for layer in model.layers}
     baseline_keys = {in_16_bits(layer.one_token).key for layer in model.layers}

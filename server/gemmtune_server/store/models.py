@@ -30,6 +30,7 @@ class StoredLayer(NamedTuple):
     """In one step."""
     problem_key: str
     rows_per_token: int
+    expert_ranks: int = 1
 
     @property
     def one_token(self) -> Problem:

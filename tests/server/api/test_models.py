@@ -2,13 +2,15 @@ import pytest
 
 from gemmtune.protocol.wire import encode_problem
 from gemmtune.v1 import tuner_pb2 as pb
+from gemmtune_kernels.problem.problem import Problem
 from gemmtune_server.store import models
 from tests.server.api.calls import refused
 from tests.server.samples import PROBLEM
 
 
-def layer(name="mlp.down_proj", count=32, m=1):
-    return pb.ModelLayer(name=name, count=count, one_token=encode_problem(PROBLEM.with_m(m)))
+def layer(name="mlp.down_proj", count=32, m=1, groups=0, expert_ranks=1):
+    problem = encode_problem(Problem(m, 4096, 4096, groups=groups))
+    return pb.ModelLayer(name=name, count=count, one_token=problem, expert_ranks=expert_ranks)
 
 
 def listed(stub):
@@ -25,6 +27,12 @@ def test_a_model_is_known_by_its_name_and_its_layers(connect, database_url):
     assert (first.id, list(first.layers), list(other.layers)) == (tuned, layers, layers[:1])
     assert first.HasField("serve_time") and first.HasField("tune_time")
     assert not other.HasField("tune_time")
+
+
+def test_experts_keep_the_number_of_gpus_that_share_them_out(connect, database_url):
+    stub, layers = connect(database_url), [layer(groups=8, expert_ranks=4), layer(expert_ranks=0)]
+    stub.AddModel(pb.AddModelRequest(name="mixture", layers=layers))
+    assert [each.expert_ranks for each in listed(stub)[0].layers] == [4, 1]
 
 
 def test_served_models_displace_each_other_and_never_a_tuned_one(
@@ -49,8 +57,10 @@ def test_served_models_displace_each_other_and_never_a_tuned_one(
         ("tiny", [layer(count=0)], "from 1 to 1,000,000"),
         ("tiny", [layer(m=0)], "must multiply something"),
         ("tiny", [layer(m=1025)], "at most 1,024 rows"),
+        ("tiny", [layer(expert_ranks=2)], "otherwise 1, not 2"),
+        ("tiny", [layer(groups=8, expert_ranks=-1)], "from 1 to 4,096"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_model_past_a_limit_is_refused_whole(connect, name, layers, cause):
     stub = connect()

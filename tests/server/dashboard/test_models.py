@@ -60,13 +60,15 @@ def test_a_card_without_results_is_estimated_or_refused(sqlite, visit):
     expect(notice).to_contain_text("as they were stored")
 
 
-def test_a_page_of_experts_says_that_it_does_not_know_who_shares_them(sqlite, visit):
-    add_models(sqlite)
-    with sqlite.write() as connection:
-        key = Problem(2, 4096, 4096, groups=8).key
-        add_model(connection, "mixture", [StoredLayer("down_proj", 4, key, 2)], Use.SERVED)
-    expect(visit("/model?id=3").locator("main")).to_contain_text("--ep")
-    expect(visit("/model?id=1").locator("main")).not_to_contain_text("--ep")
+def test_a_gpu_is_counted_with_only_its_share_of_the_experts_rows(sqlite):
+    def floor_us(tokens, expert_ranks):
+        layer = StoredLayer("down_proj", 4, Problem(2, 4096, 4096, groups=8).key, 2, expert_ranks)
+        with sqlite.write() as connection:
+            stored = find_model(connection, add_model(connection, "mixture", [layer], Use.SERVED))
+            (on_h100,) = model_on_devices(connection, stored, "h100", tokens)
+        return on_h100.steps[tokens].floor_us
+
+    assert floor_us(8192, expert_ranks=4) == pytest.approx(floor_us(2048, expert_ranks=1))
 
 
 def test_results_name_their_layers_and_are_filtered_by_model(sqlite, visit):
