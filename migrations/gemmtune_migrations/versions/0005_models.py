@@ -9,7 +9,7 @@ down_revision = "0004"
 _VIEWS = {
     "model_layers": """
         SELECT m.id AS model_id, m.name AS model, l.name AS layer, l.launches AS count,
-            l.problem_key, l.rows_per_token, l.expert_ranks, m.tuned_at, m.served_at
+            l.problem_key, l.rows_per_token, m.tuned_at, m.served_at
         FROM models m
         JOIN layers l ON l.model_id = m.id""",
     "rejected_specs": """
@@ -39,7 +39,6 @@ def upgrade() -> None:
         sa.Column("launches", sa.Integer, nullable=False),
         sa.Column("problem_key", sa.Text, nullable=False),
         sa.Column("rows_per_token", sa.Integer, nullable=False),
-        sa.Column("expert_ranks", sa.Integer, nullable=False),
     )
     op.create_index("layers_by_problem", "layers", ["problem_key"])
     op.add_column("usage", sa.Column("rejected_spec", sa.Text))
