@@ -21,12 +21,9 @@ class Postgres:
         self._programs = find_programs()
         self._folder = Path(tempfile.mkdtemp(prefix="gemmtune-pg-"))
         self._options = f"-k {self._folder} -h '' -c fsync={durable} -c max_connections=200"
-        self._as_owner = []
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
-            shutil.chown(self._folder, "nobody")
-            # Not subprocess's `user`, which forks: gRPC's threads restart in the child, and abort
-            # it if they see their descriptors closed before the exec.
-            self._as_owner = ["setpriv", "--reuid=nobody"]
+        self._user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
+        if self._user:
+            shutil.chown(self._folder, self._user)
 
     def __enter__(self):
         self._run("initdb", "-D", "data", "-U", "gemmtune", "-A", "trust", "-E", "UTF8", "-N")
@@ -51,7 +48,10 @@ class Postgres:
         return f"postgresql+psycopg://gemmtune@/{name}?host={self._folder}"
 
     def _run(self, program, *arguments):
-        command = [*self._as_owner, self._programs / program, *arguments]
+        # Not subprocess's `user`, which forks: gRPC's threads restart in the child, and abort it if
+        # they see their descriptors closed before the exec.
+        as_user = ["setpriv", f"--reuid={self._user}"] if self._user else []
+        command = [*as_user, self._programs / program, *arguments]
         done = subprocess.run(command, cwd=self._folder, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{program} failed: {done.stderr}")
