@@ -79,6 +79,16 @@ def filled_cells(row: Mapping[str, object]) -> dict[str, str]:
     return cells
 
 
+def with_shared(
+    row: Mapping[str, object], shared: Mapping[str, object], default_dtype: str
+) -> dict[str, object]:
+    """The row, and those cells of its whole list that it lacks and that its format can have."""
+    cells = filled_cells({**shared, **row})
+    weights = parse_format(cells.get("weight_dtype") or cells.get("dtype", default_dtype))
+    applies = {"group_size": weights.default_group_size, "scaling": weights.default_scaling}
+    return {column: cell for column, cell in shared.items() if applies.get(column, True)} | {**row}
+
+
 def hides_dtype(heading: str, cell: object) -> bool:
     """Whether a column that means nothing to us seems to say what type an operand has."""
     return bool(_ABOUT_TYPES.search(heading) and _looks_like_a_dtype(str(cell).strip()))

@@ -5,9 +5,9 @@ import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_server.workloads.row import (
@@ -19,6 +19,7 @@ from gemmtune_server.workloads.row import (
     names_scaling,
     parse_row,
     shape_cells,
+    with_shared,
 )
 from gemmtune_server.workloads.workload import Options, Workload, WorkloadError, require_few_rows
 
@@ -27,6 +28,9 @@ _MAX_TITLE_LINES = 100
 _JSON_START = re.compile(r"\s*(?:\{|\[\s*(?:[\[\]{\"\d]|$))")
 _END = "\x04"
 _SUMMARY = re.compile(r"(?:grand |sub)?total:?|sum|average|mean", re.IGNORECASE)
+_COUNTS = re.compile("^m$|batch|token", re.IGNORECASE)
+_UNIT = re.compile(r"\(.*\)")
+_SHARED_COLUMNS = ("dtype", "weight_dtype", "a_dtype", "out_dtype", "group_size", "scaling", "bias")
 _RULE = re.compile(r"[-=:+\s]*")
 
 
@@ -37,7 +41,7 @@ def is_json(text: str) -> bool:
 def is_json_lines(text: str) -> bool:
     """Whether two of the first lines are unindented documents, as none of one document's are."""
     lines = itertools.islice(io.StringIO(text), _MAX_TITLE_LINES)
-    documents = [line for line in lines if re.fullmatch(r"\{.*\}\s*|\[\s*\d.*\]\s*", line)]
+    documents = [line for line in lines if re.fullmatch(r"\{.*\}\s*|\[\s*[\d\"].*\]\s*", line)]
     return len(documents) > 1
 
 
@@ -54,13 +58,16 @@ def read_shape_lines(text: str, name: str, options: Options, workload: Workload)
 
 
 def read_json_lines(text: str, name: str, options: Options, workload: Workload) -> None:
-    rows = _Rows(name, options, workload)
-    for number, line in _content_lines(text):
-        with workload.attempt(f"{name}:{number}"):
+    def parsed() -> Iterator[tuple[int, Any]]:
+        for number, line in _content_lines(text):
             try:
-                item = json.loads(line.rstrip(","))
+                yield number, json.loads(line.rstrip(","))
             except (ValueError, RecursionError):
-                raise InvalidProblem("not valid JSON") from None
+                workload.skip(f"{name}:{number}", "not valid JSON")
+
+    rows = _Rows(name, options, workload)
+    for number, item in _under_headers(parsed()):
+        with workload.attempt(f"{name}:{number}"):
             rows.add_item(item)
 
 
@@ -69,12 +76,14 @@ def read_json(document: Any, name: str, options: Options, workload: Workload) ->
 
     A field beside them, such as a dtype, holds for each that lacks it.
     """
-    items, shared = document, {}
+    shared = {}
     if _is_shape(document):
         items = [document]
     elif isinstance(document, dict):
         items = list(_items_in(document))
         shared = {key: value for key, value in document.items() if _is_shared(key, value)}
+    else:
+        items = _items_of(document)
     if not items:
         raise WorkloadError("this JSON holds neither a model's config nor shapes with m, n and k")
     require_few_rows(len(items))
@@ -86,14 +95,14 @@ def read_json(document: Any, name: str, options: Options, workload: Workload) ->
 
 
 def read_table(text: str, name: str, options: Options, workload: Workload) -> None:
-    delimiter = _find_delimiter(text)
+    delimiter, is_header = _find_header(text)
     rows = _Rows(name, options, workload)
     header: list[str] = []
     has_rows = False
     for number, cells in _split(text, delimiter):
-        if _is_header(cells):
-            _check_header([column_named(cell) for cell in cells], number, options)
-            header = cells  # Lists get joined, headers and all.
+        if is_header(cells):  # Lists get joined, headers and all.
+            header = [cell for cell in cells if delimiter != " " or not _UNIT.fullmatch(cell)]
+            _check_header([column_named(cell) for cell in header], number, options)
         elif header and not _RULE.fullmatch("".join(cells)) and not cells[0].startswith("#"):
             has_rows = True
             with workload.attempt(f"{name}:{number}"):
@@ -118,8 +127,6 @@ class _Rows:
     name: str
     options: Options
     workload: Workload
-    headings: list[str] = field(default_factory=lambda: list("mnk"))
-    """Of the items that are lists, until one of those is a header."""
 
     def columns(self, cells: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         """The cells by column, given each with its heading."""
@@ -135,18 +142,16 @@ class _Rows:
                 )
         return row
 
-    def add_item(self, item: object, **defaults: Any) -> None:
+    def add_item(self, item: object, **shared: Any) -> None:
         if isinstance(item, dict):
-            self.add(defaults | self.columns(item.items()))
-        elif _is_headings(item):
-            self.headings[:] = item
-        elif isinstance(item, list) and len(item) == len(self.headings):
-            self.add(defaults | self.columns(zip(self.headings, item, strict=True)))
+            row = self.columns(item.items())
+        elif isinstance(item, list) and len(item) == 3:
+            row = dict(zip("mnk", item, strict=True))
         elif isinstance(item, str):
-            self.add(defaults | shape_cells(item))
+            row = shape_cells(item)
         else:
-            listed = ", ".join(self.headings)[:80]
-            raise InvalidProblem(f"neither an object with m, n and k, [{listed}] nor MxNxK")
+            raise InvalidProblem("neither an object with m, n and k, [m, n, k] nor MxNxK")
+        self.add(with_shared(row, shared, self.options.dtype or "bf16") if shared else row)
 
     def add(self, row: dict[str, Any]) -> None:
         cells = filled_cells(row)
@@ -167,32 +172,35 @@ class _Rows:
             self.workload.note(self.name, "rows keep their own m, whatever --m says")
 
 
-def _has_sizes(columns: Sequence[str | None]) -> bool:
-    return "n" in columns and "k" in columns
+def _names_sizes(headings: Iterable[str]) -> bool:
+    return {"n", "k"} <= set(map(column_named, headings))
 
 
-def _is_header(cells: list[str]) -> bool:
+def _is_sure_header(cells: Sequence[str]) -> bool:
     """It may begin with `#`, but a comment that only speaks of n and k is none."""
     columns = [column_named(cell) for cell in cells]
-    if not _has_sizes(columns):
-        return False
-    return "m" in columns or bool(columns[0]) or not cells[0].startswith("# ")
+    return _names_sizes(cells) and (
+        "m" in columns or bool(columns[0]) or not cells[0].startswith("# ")
+    )
 
 
 def _may_have_slipped(header: list[str], cells: list[str]) -> bool:
     """A blank cell, or a heading of two words, moves a size under the heading before it."""
     columns = [column_named(heading) for heading in header]
-    leading = zip(columns[: max(columns.index("n"), columns.index("k"))], cells, strict=False)
+    last_size = max(columns.index("n"), columns.index("k"))
+    if columns[last_size + 1 : last_size + 2] == ["dtype"]:  # It would not pass for a size.
+        return False
+    leading = zip(columns[:last_size], cells, strict=False)
     is_short = sum(map(bool, cells)) < sum(map(bool, header))
     return is_short and any(cell.isdecimal() and name in (None, "layer") for name, cell in leading)
 
 
 def _is_shape(item: object) -> bool:
-    return isinstance(item, dict) and _has_sizes([column_named(key) for key in item])
+    return isinstance(item, dict) and _names_sizes(item)
 
 
-def _is_headings(item: object) -> TypeGuard[list[str]]:
-    return isinstance(item, list) and set(map(type, item)) == {str} and _is_header(item)
+def _is_headings(item: object) -> bool:
+    return isinstance(item, list) and set(map(type, item)) == {str} and _names_sizes(item)
 
 
 def _is_triple(item: object) -> bool:
@@ -200,23 +208,43 @@ def _is_triple(item: object) -> bool:
 
 
 def _is_shared(key: str, value: object) -> bool:
-    """A list's own name is no layer's, and its batch size is more likely m than a strided batch."""
-    return not isinstance(value, list | dict) and column_named(key) not in ("layer", "batch")
+    """Fields that are no column are kept too, to be noted if they seem to give a type."""
+    return isinstance(value, str | int) and column_named(key) in (*_SHARED_COLUMNS, None)
 
 
 def _items_in(document: dict[str, Any]) -> Iterator[Any]:
+    if _is_headings(document.get("columns")) and isinstance(document.get("data"), list):
+        yield from _items_of([document["columns"], *document["data"]])  # As pandas splits a table.
+        return
     # Beside other things, three numbers may as well be batch sizes, or the ids of tokens.
-    only_triples = all(_is_triple(value) or column_named(key) for key, value in document.items())
-    yield from filter(_is_headings, document.values())  # It may come after its rows.
+    only_triples = all(
+        _is_triple(value) for value in document.values() if isinstance(value, list | dict)
+    )
     for key, value in document.items():
         if _is_shape(value):
             yield {"layer": key} | value
-        elif only_triples and _is_triple(value) and column_named(key) != "m":
+        elif only_triples and _is_triple(value) and not _COUNTS.search(key):
             yield {"layer": key} | dict(zip("mnk", value, strict=True))
         elif isinstance(value, str) and SHAPE.fullmatch(value):
             yield value
-        elif isinstance(value, list) and not _is_headings(value):
-            yield from value
+        elif isinstance(value, list):
+            yield from _items_of(value)
+
+
+def _items_of(listed: list[Any]) -> list[Any]:
+    return [item for _, item in _under_headers(enumerate(listed))]
+
+
+def _under_headers(numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """The lists that follow a list of headings become objects."""
+    headings: list[str] = []
+    for number, item in numbered:
+        if _is_headings(item):
+            headings = item
+        elif headings and isinstance(item, list):
+            yield number, dict(zip(headings, item, strict=False))
+        else:
+            yield number, item
 
 
 def _content_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -233,12 +261,16 @@ def _check_header(header: list[str | None], line: int, options: Options) -> None
             raise WorkloadError(f"the header on line {line} has two columns for {column}")
 
 
-def _find_delimiter(text: str) -> str:
-    """The first one that cuts a header out of the file's top; a title may hold any of them."""
+def _find_header(text: str) -> tuple[str, Callable[[Sequence[str]], bool]]:
+    """The first delimiter that cuts a header out of the file's top, and the test that it passed.
+
+    A title may hold any delimiter. What looks like a comment is the header only if nothing else is.
+    """
     top = list(itertools.islice(io.StringIO(text), _MAX_TITLE_LINES))
-    for delimiter, line in itertools.product(_DELIMITERS, top):
-        if _is_header(line.split(delimiter)):
-            return delimiter
+    tests: list[Callable[[Sequence[str]], bool]] = [_is_sure_header, _names_sizes]
+    for is_header, delimiter, line in itertools.product(tests, _DELIMITERS, top):
+        if is_header(line.split(delimiter)):
+            return delimiter, is_header
     raise WorkloadError(
         "no header with the columns m, n and k, and neither a model config nor a TunableOp file"
     )

@@ -43,8 +43,17 @@ SAVED = {
     "a shape on each line": "# Two layers.\n16x4096x1024\n\n3x640x2048 fp16",
     "json of text by name": json.dumps(dict(zip("qv", map(str, PROBLEMS), strict=True))),
     "json with a header": json.dumps([HEADINGS, *ROWS]),
-    "json lines with a header": "\n".join(map(json.dumps, [HEADINGS, *ROWS])),
+    "json lines with a header": "\n".join(json.dumps(row[::-1]) for row in [HEADINGS, *ROWS]),
     "json with columns apart": json.dumps({"data": ROWS, "columns": HEADINGS}),
+    "json with a header in one list": json.dumps(
+        {"a": [HEADINGS, ROWS[0]], "dtype": "fp16", "b": [[3, 640, 2048]]}
+    ),
+    "json with fields that do not apply": json.dumps(
+        {"activation": "swiglu", "group_size": 64, "scaling": "tensor", "shapes": OBJECTS}
+    ),
+    "json named as a column is": json.dumps({"qkv": [OBJECTS[0]], "gate_up": str(PROBLEMS[1])}),
+    "a unit among spaces": "id M (rows) N K dtype\n1 16 4096 1024 bf16\n2 3 640 2048 half",
+    "spaces and a blank type": "layer m n k dtype\n1 16 4096 1024\n2 3 640 2048 half",
     "json of text": json.dumps([str(problem) for problem in PROBLEMS]),
 }
 
@@ -89,7 +98,7 @@ def test_a_bad_row_is_reported_with_its_line_and_the_rest_goes_on(read, row, rea
     assert line.startswith("w:4: ") and reason in line
 
 
-@pytest.mark.parametrize("header", ["M (tokens) N K us", "layer name M N K us", "op M N K us"])
+@pytest.mark.parametrize("header", ["layer name M N K us", "op M N K us"])
 def test_sizes_do_not_slip_into_other_columns(read, header):
     workload = read(f"{header}\n{'qkv' * ('name' in header)}  16 4096 1024 32")
     (line,) = workload.skipped
@@ -99,7 +108,13 @@ def test_sizes_do_not_slip_into_other_columns(read, header):
 def test_three_numbers_under_a_name_are_a_shape_only_among_their_like(read):
     workload = read('{"qkv": [1, 64, 32], "k": [2, 8, 8], "dtype": "bf16"}')
     assert workload.layers == {Problem(1, 64, 32): {"qkv": None}, Problem(2, 8, 8): {"k": None}}
-    assert read('{"sizes": [1, 16, 64], "shapes": [[2, 8, 8]]}').problems == [Problem(2, 8, 8)]
+    assert not read('{"batch_size": [1, 16, 64]}').problems
+    for other in ('"batch_size": [1, 16, 64]', '"sorted_by": ["n", "k", "m"]'):
+        assert read(f'{{{other}, "gate_up": [[2, 8, 8]]}}').problems == [Problem(2, 8, 8)]
+
+
+def test_a_header_that_looks_like_a_comment_serves_where_there_is_no_other(read):
+    assert read("# op,N,K\nqkv,4096,1024", m=(7,)).problems == [Problem(7, 4096, 1024)]
 
 
 def test_fields_beside_a_json_list_are_not_passed_over(read):
