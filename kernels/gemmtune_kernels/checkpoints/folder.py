@@ -8,6 +8,7 @@ from typing import Any
 
 from gemmtune_kernels.checkpoints.fp4_schemes import GPT_OSS_PROJECTIONS
 from gemmtune_kernels.checkpoints.layer import PLAIN_TYPES, read_layer, understood
+from gemmtune_kernels.checkpoints.module_names import Module
 from gemmtune_kernels.checkpoints.schemes import Lacking
 from gemmtune_kernels.checkpoints.settings import find_settings, model_setting
 from gemmtune_kernels.checkpoints.tensor_files import StoredTensor, read_json, tensors_in
@@ -79,13 +80,12 @@ class _Checkpoint(Mapping[str, Weight]):
 
     def _require_codes_listed(self, tensors: _Tensors) -> None:
         """A format that gemmtune lacks names its tensors in its own way, which hides its layers."""
-        lacking = [each for each in self._quantisation.schemes if isinstance(each, Lacking)]
-        if not lacking:
-            return
         listed = {tensor.name for stored in self._layers.values() for tensor in stored.values()}
         for name, tensor in tensors.items():
             if tensor.dtype in _CODE_TYPES and name not in listed:
-                raise InvalidProblem(f"{name}: {lacking[0].refusal}")
+                scheme = self._quantisation.scheme_of(Module(name.rpartition(".")[0]))
+                if isinstance(scheme, Lacking):
+                    raise InvalidProblem(f"{name}: {scheme.refusal}")
 
     def _arrays(self, module: str, stored: _Tensors) -> dict[str, Any]:
         if stacked := _stacked_experts(module, stored):

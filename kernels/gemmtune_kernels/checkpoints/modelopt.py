@@ -26,6 +26,14 @@ _SCHEMES: dict[str, Scheme] = {
 _GROUP_SIZES = {"NVFP4": NVFP4.group_size, "MXFP4": MXFP4.group_size, "FP8_PB_WO": FP8_BLOCK}
 
 
+def quantises_only_kv_cache(settings: Settings) -> bool:
+    return (
+        settings.word("quant_method") in ("", "modelopt")
+        and any(map(settings.get, ("kv_cache_quant_algo", "kv_cache_scheme")))
+        and not any(map(settings.get, ("quant_algo", "quantized_layers")))
+    )
+
+
 def scheme_of_algorithm(settings: Settings) -> Scheme:
     algorithm = settings.word("quant_algo").upper()
     usual_size = _GROUP_SIZES.get(algorithm.removeprefix("W4A16_"))

@@ -10,6 +10,7 @@ from gemmtune_kernels.checkpoints.methods import (
     scheme_of_experts,
     scheme_of_method,
 )
+from gemmtune_kernels.checkpoints.modelopt import quantises_only_kv_cache
 from gemmtune_kernels.checkpoints.module_names import Module, ModulePatterns
 from gemmtune_kernels.checkpoints.schemes import Lacking, Scheme
 from gemmtune_kernels.checkpoints.settings import Settings
@@ -39,19 +40,18 @@ class Quantisation:
             raise InvalidProblem(f"quantization_config must be an object, not {config!r:.40}")
         settings = Settings(config or {})
         settings = settings.overridden_by(settings.section("quantization"))  # ModelOpt's own file.
+        method = settings.word("quant_method") or settings.word("quant_library")
+        self.method = method.removesuffix("_marlin")
         self._rules: list[_Rule] = []
         self._default: Scheme | None = None
         self._add([name for each in LISTS_OF_UNQUANTISED for name in settings.names(each)], None)
         has_groups = bool(settings.get("config_groups"))
         self.covers_head = settings.flag("lm_head") or (has_groups and "ignore" in settings.values)
         groups_decide = has_groups and not settings.get("quant_algo")
-        only_kv_cache = "quant_algo" in settings.values and not settings.get("quant_algo")
         if groups_decide or settings.word("quant_method") == "compressed-tensors":
             self._read_groups(settings)
-        elif settings.values and not only_kv_cache:
+        elif settings.values and not quantises_only_kv_cache(settings):
             self._read_method(settings)
-        method = settings.word("quant_method") or settings.word("quant_library")
-        self.method = method.removesuffix("_marlin")
         self._not_understood = settings.not_understood
         self.unknown = [each for each, known in settings.not_understood.items() if not known]
 

@@ -237,3 +237,10 @@ def test_without_an_index_the_shards_names_show_that_one_is_missing(tmp_path):
         load_checkpoint(tmp_path)
     save_file({f"{DOWN}.bias": PLAIN[:, 0].copy()}, tmp_path / "model-00002-of-00002.safetensors")
     assert_array_equal(load_checkpoint(tmp_path)[DOWN].bias, PLAIN[:, 0])
+
+
+def test_a_mask_of_integers_is_not_taken_for_a_layer_in_a_format_that_is_lacking(tmp_path):
+    config = {"quantization_config": GPTQ | {"dynamic": {"+:.*up_proj": {"bits": 2}}}}
+    mask = {"model.layers.0.attention.bias": np.ones((1, 1, 4, 4), np.uint8)}
+    folder = write(tmp_path, INT4_LAYER.gptqmodel(), config, others=mask)
+    assert load_checkpoint(folder).keys() == {DOWN}
