@@ -188,6 +188,7 @@ def test_an_unknown_type_is_refused_by_name_and_its_code_is_not_run(read, tmp_pa
         ("xlm-roberta", "XLMRobertaModel", False),
         ("xlm-roberta", "XLMRobertaForMaskedLM", True),
         ("gpt2", "GPT2LMHeadModel", True),
+        ("gpt2", "GPT2DoubleHeadsModel", True),
         ("chatglm", "ChatGLMModel", True),
     ],
 )
@@ -195,6 +196,12 @@ def test_only_a_model_that_predicts_tokens_has_a_head(read, model_type, architec
     own = {"model_type": model_type, "architectures": [architecture], "padded_vocab_size": 1000}
     problems = read(json.dumps(DENSE | own), m=(1,)).problems
     assert any(problem.n == 1000 for problem in problems) == has_head
+
+
+def test_a_multimodal_model_has_a_head_though_its_text_model_has_none(read):
+    text = DENSE | {"architectures": ["LlamaModel"]}
+    config = {"architectures": ["LlavaForConditionalGeneration"], "text_config": text}
+    assert Problem(1, 1000, 512) in read(json.dumps(config), m=(1,)).problems
 
 
 def test_gpt2_names_and_multi_query(layers):
@@ -239,6 +246,7 @@ def test_layers_may_differ(layers):
         ({"quant_method": "fp8", "fmt": "float8_e4m3fn", "weight_block_size": ["128"] * 2}, "fp8"),
         ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8 scaling=tensor"),
         ({"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"}, "bf16"),
+        (AWQ | {"quant_algo": None, "kv_cache_quant_algo": "FP8"}, "w4a16 group_size=64"),
         (compressed({"type": "float", "strategy": "tensor"}), "fp8 a_dtype=bf16 scaling=tensor"),
         ({"quant_method": "fbgemm_fp8"}, "fp8 scaling=channel"),
         (compressed({"num_bits": 4, "strategy": "group", "group_size": 128}), "w4a16"),

@@ -10,7 +10,7 @@ from gemmtune_server.workloads.model.table.config import Config
 from gemmtune_server.workloads.model.table.feed_forward import feed_forward
 from gemmtune_server.workloads.workload import WorkloadError
 
-_LANGUAGE_MODEL = re.compile("CausalLM|MaskedLM|LMHead|ChatGLM")
+_LANGUAGE_MODEL = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ChatGLM")
 _OTHER_TASK = re.compile(r"(?:Model|Classification|QuestionAnswering)\b")
 
 
