@@ -1,7 +1,7 @@
 """One row of a shape list: which column is which, and what its cells mean."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from decimal import Decimal
 from functools import lru_cache
@@ -50,6 +50,10 @@ _ABOUT_TYPES = re.compile("type|quant|precision|format", re.IGNORECASE)
 def column_named(heading: str) -> str | None:
     """The column that a heading such as `M (tokens)` or `Out_DType` means, if any."""
     return _COLUMNS.get(re.sub(r"\(.*\)|[\W_]", "", heading[:80].lower()))
+
+
+def names_sizes(headings: Iterable[str]) -> bool:
+    return {"n", "k"} <= set(map(column_named, headings))
 
 
 def parse_shape(text: str, default_dtype: str) -> Problem:

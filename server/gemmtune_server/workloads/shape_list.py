@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gemmtune_kernels.values.errors import InvalidProblem
+from gemmtune_server.workloads.json_items import items_and_shared_fields, under_headers
 from gemmtune_server.workloads.row import (
     SHAPE,
     column_named,
@@ -17,6 +18,7 @@ from gemmtune_server.workloads.row import (
     hides_dtype,
     names_dtype,
     names_scaling,
+    names_sizes,
     parse_row,
     shape_cells,
     with_shared,
@@ -28,9 +30,7 @@ _MAX_TITLE_LINES = 100
 _JSON_START = re.compile(r"\s*(?:\{|\[\s*(?:[\[\]{\"\d]|$))")
 _END = "\x04"
 _SUMMARY = re.compile(r"(?:grand |sub)?total:?|sum|average|mean", re.IGNORECASE)
-_COUNTS = re.compile("^m$|batch|token", re.IGNORECASE)
 _UNIT = re.compile(r"\(.*\)")
-_SHARED_COLUMNS = ("dtype", "weight_dtype", "a_dtype", "out_dtype", "group_size", "scaling", "bias")
 _RULE = re.compile(r"[-=:+\s]*")
 
 
@@ -66,7 +66,7 @@ def read_json_lines(text: str, name: str, options: Options, workload: Workload) 
                 workload.skip(f"{name}:{number}", "not valid JSON")
 
     rows = _Rows(name, options, workload)
-    for number, item in _under_headers(parsed()):
+    for number, item in under_headers(parsed()):
         with workload.attempt(f"{name}:{number}"):
             rows.add_item(item)
 
@@ -76,14 +76,7 @@ def read_json(document: Any, name: str, options: Options, workload: Workload) ->
 
     A field beside them, such as a dtype, holds for each that lacks it.
     """
-    shared = {}
-    if _is_shape(document):
-        items = [document]
-    elif isinstance(document, dict):
-        items = list(_items_in(document))
-        shared = {key: value for key, value in document.items() if _is_shared(key, value)}
-    else:
-        items = _items_of(document)
+    items, shared = items_and_shared_fields(document)
     if not items:
         raise WorkloadError("this JSON holds neither a model's config nor shapes with m, n and k")
     require_few_rows(len(items))
@@ -172,79 +165,25 @@ class _Rows:
             self.workload.note(self.name, "rows keep their own m, whatever --m says")
 
 
-def _names_sizes(headings: Iterable[str]) -> bool:
-    return {"n", "k"} <= set(map(column_named, headings))
-
-
 def _is_sure_header(cells: Sequence[str]) -> bool:
     """It may begin with `#`, but a comment that only speaks of n and k is none."""
-    columns = [column_named(cell) for cell in cells]
-    return _names_sizes(cells) and (
-        "m" in columns or bool(columns[0]) or not cells[0].startswith("# ")
+    return names_sizes(cells) and (
+        not cells[0].startswith("# ")
+        or bool(column_named(cells[0]))
+        or "m" in map(column_named, cells)
     )
 
 
 def _may_have_slipped(header: list[str], cells: list[str]) -> bool:
     """A blank cell, or a heading of two words, moves a size under the heading before it."""
+    if sum(map(bool, cells)) >= sum(map(bool, header)):
+        return False
     columns = [column_named(heading) for heading in header]
     last_size = max(columns.index("n"), columns.index("k"))
     if columns[last_size + 1 : last_size + 2] == ["dtype"]:  # It would not pass for a size.
         return False
     leading = zip(columns[:last_size], cells, strict=False)
-    is_short = sum(map(bool, cells)) < sum(map(bool, header))
-    return is_short and any(cell.isdecimal() and name in (None, "layer") for name, cell in leading)
-
-
-def _is_shape(item: object) -> bool:
-    return isinstance(item, dict) and _names_sizes(item)
-
-
-def _is_headings(item: object) -> bool:
-    return isinstance(item, list) and set(map(type, item)) == {str} and _names_sizes(item)
-
-
-def _is_triple(item: object) -> bool:
-    return isinstance(item, list) and [type(each) for each in item] == [int] * 3
-
-
-def _is_shared(key: str, value: object) -> bool:
-    """Fields that are no column are kept too, to be noted if they seem to give a type."""
-    return isinstance(value, str | int) and column_named(key) in (*_SHARED_COLUMNS, None)
-
-
-def _items_in(document: dict[str, Any]) -> Iterator[Any]:
-    if _is_headings(document.get("columns")) and isinstance(document.get("data"), list):
-        yield from _items_of([document["columns"], *document["data"]])  # As pandas splits a table.
-        return
-    # Beside other things, three numbers may as well be batch sizes, or the ids of tokens.
-    only_triples = all(
-        _is_triple(value) for value in document.values() if isinstance(value, list | dict)
-    )
-    for key, value in document.items():
-        if _is_shape(value):
-            yield {"layer": key} | value
-        elif only_triples and _is_triple(value) and not _COUNTS.search(key):
-            yield {"layer": key} | dict(zip("mnk", value, strict=True))
-        elif isinstance(value, str) and SHAPE.fullmatch(value):
-            yield value
-        elif isinstance(value, list):
-            yield from _items_of(value)
-
-
-def _items_of(listed: list[Any]) -> list[Any]:
-    return [item for _, item in _under_headers(enumerate(listed))]
-
-
-def _under_headers(numbered: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """The lists that follow a list of headings become objects."""
-    headings: list[str] = []
-    for number, item in numbered:
-        if _is_headings(item):
-            headings = item
-        elif headings and isinstance(item, list):
-            yield number, dict(zip(headings, item, strict=False))
-        else:
-            yield number, item
+    return any(cell.isdecimal() and name in (None, "layer") for name, cell in leading)
 
 
 def _content_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -267,7 +206,7 @@ def _find_header(text: str) -> tuple[str, Callable[[Sequence[str]], bool]]:
     A title may hold any delimiter. What looks like a comment is the header only if nothing else is.
     """
     top = list(itertools.islice(io.StringIO(text), _MAX_TITLE_LINES))
-    tests: list[Callable[[Sequence[str]], bool]] = [_is_sure_header, _names_sizes]
+    tests: list[Callable[[Sequence[str]], bool]] = [_is_sure_header, names_sizes]
     for is_header, delimiter, line in itertools.product(tests, _DELIMITERS, top):
         if is_header(line.split(delimiter)):
             return delimiter, is_header
