@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from gemmtune._errors import InvalidOption
-from gemmtune.protocol.limits import MAX_EXPERT_RANKS, MAX_MODEL_LAYERS, fitted_text
+from gemmtune.protocol.limits import MAX_MODEL_GPUS, MAX_MODEL_LAYERS, fitted_text
 from gemmtune.protocol.wire import encode_problem
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.problem.problem import Problem
@@ -28,9 +28,9 @@ def model_report(
             f"a model needs a name, and from 1 to {MAX_MODEL_LAYERS} kinds of layer: "
             f"{name[:40]!r} has {len(counts):,}"
         )
-    if not 1 <= expert_ranks <= MAX_EXPERT_RANKS:
+    if not 1 <= expert_ranks <= MAX_MODEL_GPUS:
         raise InvalidOption(
-            f"expert_ranks must be from 1 to {MAX_EXPERT_RANKS:,}, not {expert_ranks}"
+            f"expert_ranks must be from 1 to {MAX_MODEL_GPUS:,}, not {expert_ranks}"
         )
     layers = (
         pb.ModelLayer(

@@ -4,7 +4,7 @@ MAX_FAMILIES = 64
 MAX_FAMILY_LENGTH = 64
 MAX_COUNT_PER_REPORT = 10**10
 """Of one problem's lookups, calls, captures or rejections."""
-MAX_EXPERT_RANKS = 4096
+MAX_MODEL_GPUS = 4096
 MAX_MODEL_LAYERS = 256
 MAX_TEXT_BYTES = 256
 """Of each name or reason that the read token can store."""

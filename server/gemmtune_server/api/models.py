@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from gemmtune.protocol import wire
-from gemmtune.protocol.limits import MAX_EXPERT_RANKS, MAX_MODEL_LAYERS
+from gemmtune.protocol.limits import MAX_MODEL_GPUS, MAX_MODEL_LAYERS
 from gemmtune.v1 import tuner_pb2 as pb
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_server.api.errors import InvalidRequest
@@ -63,10 +63,10 @@ def _decoded(layer: pb.ModelLayer) -> StoredLayer:
             f"layer {name!r} must multiply something, and take at most {MAX_ROWS_PER_TOKEN:,} "
             f"rows for one token: it is {problem}"
         )
-    expert_ranks, most_ranks = layer.expert_ranks or 1, MAX_EXPERT_RANKS if problem.groups else 1
+    expert_ranks, most_ranks = layer.expert_ranks or 1, MAX_MODEL_GPUS if problem.groups else 1
     if not 1 <= expert_ranks <= most_ranks:
         raise InvalidRequest(
-            f"the expert_ranks of layer {name!r} must be from 1 to {MAX_EXPERT_RANKS:,} for "
+            f"the expert_ranks of layer {name!r} must be from 1 to {MAX_MODEL_GPUS:,} for "
             f"experts, and otherwise 1, not {expert_ranks:,}"
         )
     return StoredLayer(name, layer.count, problem.key, problem.m, expert_ranks)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from gemmtune.protocol.limits import MAX_MODEL_GPUS
 from gemmtune_kernels.checkpoints.grouping import WHOLE_ROW
 from gemmtune_kernels.formats import all_formats, parse_format
 from gemmtune_kernels.formats.integers import GROUP_SIZES
@@ -23,7 +24,6 @@ from gemmtune_server.workloads import (
 )
 
 _DTYPES = ", ".join(each.name for each in all_formats())
-_MAX_GPUS = 4096
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ class Workloads:
     max_tokens: Annotated[
         int | None, option("--max-tokens", "Or each bucket of m up to this.", min=1, max=MAX_EXTENT)
     ] = None
-    tp: Annotated[int, option("--tp", "Tensor-parallel GPUs.", min=1, max=_MAX_GPUS)] = 1
-    ep: Annotated[int, option("--ep", "Expert-parallel GPUs.", min=1, max=_MAX_GPUS)] = 1
+    tp: Annotated[int, option("--tp", "Tensor-parallel GPUs.", min=1, max=MAX_MODEL_GPUS)] = 1
+    ep: Annotated[int, option("--ep", "Expert-parallel GPUs.", min=1, max=MAX_MODEL_GPUS)] = 1
     unfused: Annotated[bool, option("--unfused", "Keep q, k, v, gate and up apart.")] = False
     epilogues: Annotated[
         bool, option("--epilogues/--no-epilogues", "Fold the MLP's activation into its GEMM.")

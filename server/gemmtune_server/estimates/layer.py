@@ -1,6 +1,5 @@
 """The time of one launch of a layer, with cuBLAS and with gemmtune, and where each comes from."""
 
-import math
 from enum import StrEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from gemmtune_kernels.problem.roofline import groups_in_use
 from gemmtune_kernels.values.device import DeviceClass
 from gemmtune_kernels.values.errors import InfeasibleSpec
 from gemmtune_kernels.values.layout import MAX_ALIGNMENT_BYTES
+from gemmtune_kernels.values.rounding import ceil_div
 from gemmtune_server.estimates.cublas import cublas_us, in_16_bits
 from gemmtune_server.roofline import floor_us, matrices_read_in_race
 from gemmtune_server.workloads import ModelLayer
@@ -51,7 +51,7 @@ class LayerEstimate(NamedTuple):
 def estimate_layer(layer: ModelLayer, tokens: int, index: KernelIndex) -> LayerEstimate:
     """Raises InfeasibleSpec if nothing can run the layer on the index's device."""
     problem, device = layer.problem(tokens), index.device
-    own_rows = problem.with_m(math.ceil(problem.m / layer.expert_ranks))
+    own_rows = problem.with_m(ceil_div(problem.m, layer.expert_ranks))
     matrices_read = _experts_chosen(layer, tokens)
     floor = floor_us(own_rows, device, matrices_read)
     try:

@@ -178,8 +178,6 @@ layers = sa.Table(
     _required("launches", sa.Integer),  # In one step.
     _required("problem_key", sa.Text),
     _required("rows_per_token", sa.Integer),
-    _required(
-        "expert_ranks", sa.Integer, server_default="1"
-    ),  # The GPUs that share out its experts.
+    _required("expert_ranks", sa.Integer, server_default="1"),  # GPUs that share its experts.
     sa.Index("layers_by_problem", "problem_key"),
 )
