@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,3 +64,23 @@ def test_a_layers_state_dict_loads(kind, folder, listed):
     state = {name.removeprefix("weight_"): array for name, array in layer.state_dict().items()}
     assert state.pop("bias").tolist() == list(range(n))
     assert_unchanged(QuantisedWeight.restore(state.pop("header").tolist(), state), entry)
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "channel", "block"])
+def test_a_ragged_weight_is_padded_as_it_loads(scaling):
+    torch = pytest.importorskip("torch")
+    from gemmtune.torch import TunedLinear
+
+    folder = Path(__file__).with_name("e71e743-ragged")
+    saved = torch.load(folder / "layers.pt")[scaling]
+    state, values = saved["state_dict"], saved["values"]
+    assert state["weight_data"].shape == values.shape
+    with gemmtune.Client(None, device="h100", cache_dir=False) as client:
+        layer = TunedLinear(client, Fp8Weight.quantise(torch.ones_like(values), scaling=scaling))
+        layer.load_state_dict(state)
+        wider = Fp8Weight.quantise(torch.ones(len(values), values.shape[1] + 1), scaling=scaling)
+        with pytest.raises(RuntimeError, match="packed for another size"):
+            TunedLinear(client, wider).load_state_dict(state)
+
+    for weight in (layer.current_weight(), Fp8Weight.load(folder / f"{scaling}.npz", like=values)):
+        assert weight.padding and torch.equal(weight.dequantise(), values)

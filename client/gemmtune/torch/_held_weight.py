@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
+from gemmtune_kernels.values.errors import InvalidProblem
 
 _HEADER_NAME = "weight_header"
 
@@ -24,6 +25,7 @@ class HeldWeight(nn.Module):
         if isinstance(weight, Weight) and bias is None and weight.bias is not None:
             bias = nn.Parameter(weight.bias, requires_grad=False)
         if isinstance(weight, QuantisedWeight):
+            weight = weight.padded()
             self.out_features, self.in_features = weight.n, weight.k
             self._header, self._quantised = list(weight.header()), weight.with_bias(None)
             self._array_names = tuple(weight.state())
@@ -85,10 +87,22 @@ def _check_header(layer: HeldWeight, state: dict[str, Any], prefix: str, *rest: 
     if (saved := state.pop(key, None)) is None:
         missing_keys.append(key)
     elif not saved.is_meta and saved.tolist() != layer._header:
-        raise RuntimeError(
-            f"{key} is {saved.tolist()}, but this layer's is {layer._header}: the weight was "
-            "packed for another size, type, format or layout version"
-        )
+        keys = {name: f"{prefix}weight_{name}" for name in layer._array_names}
+        weight = _padded(saved.tolist(), {name: state.get(each) for name, each in keys.items()})
+        if weight is None or list(weight.header()) != layer._header:
+            raise RuntimeError(
+                f"{key} is {saved.tolist()}, but this layer's is {layer._header}: the weight was "
+                "packed for another size, type, format or layout version"
+            )
+        state.update({keys[name]: array for name, array in weight.state().items()})
+
+
+def _padded(header: list[int], arrays: Mapping[str, Any]) -> QuantisedWeight | None:
+    """A weight may have been saved without its padding. None if these make no weight."""
+    try:
+        return QuantisedWeight.restore(header, arrays).padded()
+    except InvalidProblem:
+        return None
 
 
 def _follow_loaded_state(layer: HeldWeight, _: object) -> None:

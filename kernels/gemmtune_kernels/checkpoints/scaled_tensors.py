@@ -58,7 +58,7 @@ def scaled_weight(
             input_scale = float(bench.take_floats("input_scale", input_scale).max())
         loaded = kind(bench.give(bench.take(weight)), bench.give(values), found, Tokens.UNQUANTISED)
     usual = Tokens.UNQUANTISED if input_scale is None else Tokens.STATIC
-    return loaded.with_activations(activations or usual, input_scale)
+    return loaded.with_activations(activations or usual, input_scale).padded()
 
 
 def decode_exponents(scales: Any) -> Any:

@@ -16,11 +16,12 @@ from gemmtune_kernels.dispatch.arguments import (
 )
 from gemmtune_kernels.dispatch.chooser import Chooser, Selection
 from gemmtune_kernels.dispatch.memory_checks import require_memory
-from gemmtune_kernels.dispatch.quantiser import K_MULTIPLE, Quantiser
+from gemmtune_kernels.dispatch.quantiser import Quantiser
 from gemmtune_kernels.dispatch.reorderer import Reorderer, reordered
 from gemmtune_kernels.dispatch.signature import Layouts, Signature
 from gemmtune_kernels.dispatch.traits import Place
 from gemmtune_kernels.formats.fp8_activations import Fp8Activations
+from gemmtune_kernels.formats.scaled import K_MULTIPLE
 from gemmtune_kernels.formats.weight import ActivationScheme
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.runtime import devices
@@ -29,6 +30,7 @@ from gemmtune_kernels.runtime.functions import BoundLaunch
 from gemmtune_kernels.values.arguments import NO_SCALES, MatrixParam, Operands
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.values.layout import Order
+from gemmtune_kernels.values.rounding import round_up
 
 CallMover = Callable[[Place, int, int, int], BoundLaunch]
 """Gives a call's launches for x's place, the addresses of out and the scratch, and a stream."""
@@ -55,8 +57,6 @@ class CallPlan:
             layouts = layouts._replace(a=reordered(layouts.a))
         elif scheme := _scheme_to_apply(call, layouts, chooser):
             tokens = replace(layouts.a, rows=self._source_rows)  # Not only those gathered.
-            if not Quantiser.can_read(tokens):
-                layouts.copies["x"] = tokens.element
             self.prologue = Quantiser(tokens, scheme, ordinal)
             layouts = _with_quantised_tokens(layouts, scheme)
         self.token_bytes = self.prologue.scratch_bytes if self.prologue else 0
@@ -165,7 +165,11 @@ def _scheme_to_apply(
 ) -> ActivationScheme | None:
     """The weight's, unless the tokens are quantised already or no kernel could take them so."""
     a, scheme = layouts.a, call.weight.activation_scheme
-    fits = a.element in HALF_ELEMENTS and a.cols > 0 and a.cols % K_MULTIPLE == 0
+    fits = (
+        a.element in HALF_ELEMENTS
+        and a.cols > 0
+        and (a.cols + call.weight.padding) % K_MULTIPLE == 0
+    )
     if not (scheme and fits):
         return None
     if scheme.element is Element.E4M3 and not devices.gpu_info(call.x.ordinal).device_class.has_fp8:
@@ -175,9 +179,10 @@ def _scheme_to_apply(
 
 
 def _with_quantised_tokens(layouts: Layouts, scheme: ActivationScheme) -> Layouts:
-    """A as the quantiser writes it."""
-    operation = layouts.operation
+    """A as the quantiser writes it. The zeros that end its rows meet the weight's padding."""
+    operation, k = layouts.operation, round_up(layouts.a.cols, K_MULTIPLE)
     return layouts._replace(
         operation=replace(operation, scaling=operation.scaling and scheme.scaling),
-        a=replace(layouts.a, element=scheme.element, order=Order.ROW, ld=None, address=0),
+        a=replace(layouts.a, element=scheme.element, order=Order.ROW, cols=k, ld=None, address=0),
+        b=replace(layouts.b, rows=k),
     )

@@ -26,7 +26,7 @@ from gemmtune_kernels.values.dtypes import Element
 
 def prepare_layer(dispatcher: Dispatcher, parameters: Parameters, options: Options) -> Layer:
     """Raises InvalidProblem for a layer that no call could use."""
-    weight = as_weight(parameters.w).aliased()
+    weight = as_weight(parameters.w).padded().aliased()
     vectors = [_alias(parameters.bias), _alias(parameters.channel_scale)]
 
     layout = gate_up_layout(weight, options)

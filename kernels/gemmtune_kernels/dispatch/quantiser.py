@@ -12,7 +12,7 @@ from gemmtune_kernels.formats.fp8_activations import (
     token_scale_param,
     token_scales_shape,
 )
-from gemmtune_kernels.formats.scaled import parse_scaling
+from gemmtune_kernels.formats.scaled import K_MULTIPLE, parse_scaling
 from gemmtune_kernels.formats.weight import ActivationScheme, Weight
 from gemmtune_kernels.runtime import devices
 from gemmtune_kernels.runtime.arrays import ArrayView, framework_of, packed_copy, view_of
@@ -31,10 +31,7 @@ from gemmtune_kernels.values.layout import (
 from gemmtune_kernels.values.plan import KernelSource
 from gemmtune_kernels.values.rounding import ceil_div, round_up
 
-K_MULTIPLE = 16
-"""What a thread converts at a time. TMA asks the same of the rows of FP8 operands."""
-
-_ARGUMENTS = struct.Struct("<QqQQQ5i4x")
+_ARGUMENTS = struct.Struct("<QqQQQ6i")
 _BLOCK_THREADS = 256
 _MAX_ROW_THREADS = 1024
 _SHARED_BYTES = 4 * 32
@@ -47,14 +44,14 @@ _DYNAMIC = {
 
 
 class Quantiser:
-    """The launch for tokens of one layout, which `can_read` has accepted."""
+    """The launch for tokens of one row-major layout. It pads their codes' rows with zeros."""
 
     def __init__(self, tokens: MatrixLayout, scheme: ActivationScheme, ordinal: int) -> None:
         if scheme.element not in SCALED_ELEMENTS:
             raise InvalidProblem(
                 f"gemmtune quantises tokens to e4m3 or i8, not to {scheme.element}"
             )
-        m, k = tokens.rows, tokens.cols
+        m, k = tokens.rows, round_up(tokens.cols, K_MULTIPLE)
         self.kernel = quantising_kernel(tokens.element, scheme.element, scheme.scaling)
         self._tokens, self._scheme, self._ordinal = tokens, scheme, ordinal
         if scheme.scaling is Scaling.BLOCK:
@@ -69,10 +66,6 @@ class Quantiser:
         scale_bytes = 4 * math.prod(token_scales_shape(scheme.scaling, m, k))
         self.scratch_bytes = self._code_bytes + round_up(scale_bytes, SCRATCH_ALIGNMENT_BYTES)
         """For the packed codes, and then their scales."""
-
-    @staticmethod
-    def can_read(tokens: MatrixLayout) -> bool:
-        return tokens.order is Order.ROW and tokens.alignment_bytes == MAX_ALIGNMENT_BYTES
 
     def scales_in(self, scratch: int) -> ScaleParam:
         return self._scales._replace(address=scratch + self._code_bytes)
@@ -91,6 +84,7 @@ class Quantiser:
             self._scheme.power_of_two,
             tokens.rows,
             tokens.cols,
+            tokens.cols if tokens.alignment_bytes == MAX_ALIGNMENT_BYTES else 0,
             self._scales.row_stride,
             self._scales.k_stride,
         )
@@ -117,7 +111,7 @@ def quantise(x: Array, scheme: ActivationScheme, input_scale: Array, pdl: bool) 
     _require_quantisable(view)
     ordinal, element, (m, k) = view.ordinal, Element(view.dtype), view.shape
     tokens = MatrixLayout(element, Order.ROW, m, k, ld=view.strides[0], address=address_of("x", x))
-    if view.strides[1] != 1 or not Quantiser.can_read(tokens):
+    if view.strides[1] != 1:
         x = packed_copy(x, element)
         tokens = replace(tokens, ld=None, address=framework.address(x))
     if input_scale is not None and view_of(input_scale).ordinal != ordinal:
@@ -146,7 +140,7 @@ def quantising_kernel(element: Element, code: Element, scaling: Scaling | None) 
 def _require_quantisable(x: ArrayView) -> None:
     if x.dtype not in HALF_ELEMENTS or len(x.shape) != 2:
         raise InvalidProblem(f"tokens must be bf16 or fp16 [m, k], not {x.dtype} {list(x.shape)}")
-    instead = "multiply the FP8 weights by 16-bit activations instead"
+    instead = "pass the layer its 16-bit tokens instead"
     if not x.shape[1] or x.shape[1] % K_MULTIPLE:
         raise InvalidProblem(
             f"FP8 activations need k to be a multiple of {K_MULTIPLE}, not {x.shape[1]}: {instead}"

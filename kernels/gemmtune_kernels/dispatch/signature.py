@@ -246,6 +246,8 @@ def _weights(call: Signature, rows_only: bool) -> MatrixLayout | None:
     w = call.w
     if isinstance(call.weight, PointerTable):
         return replace(_packed(w.shape[1:], w.dtype), ld=0, address=call.weight.alignment_bytes)
+    if call.weight.padding:  # Even a single row has its stride.
+        return replace(_packed(w.shape[-2:], w.dtype), ld=w.strides[-2], address=w.address)
     layout = _matrix(w._replace(shape=w.shape[-2:], strides=w.strides[-2:]), rows_only)
     if layout and len(w.shape) == 3 and w.shape[0] > 1 and 0 not in w.shape:
         group_rows, remainder = divmod(w.strides[0], layout.stride)

@@ -31,7 +31,7 @@ class PointerTable(Weight):
         self.scales = scales
         """Stacked, since kernels find an expert's by a stride. None if they are not apart."""
         self.input_scale = input_scale
-        self.gate_up = first.gate_up
+        self.gate_up, self.padding = first.gate_up, first.padding
 
     def view(self) -> ArrayView:
         """Its address is the table's, and it has no strides of its own."""
@@ -137,7 +137,7 @@ def _entry(expert: int, weight: Weight) -> StridedPtr:
     (n, k), (row_stride, column_stride) = view.shape, view.strides
     if (k > 1 and column_stride != 1) or (n > 1 and row_stride < k):
         raise InvalidProblem(f"expert {expert} must have contiguous rows, not {list(view.strides)}")
-    stride = max(row_stride if n > 1 else k, 1)
+    stride = max(row_stride if n > 1 else k + weight.padding, 1)
     return StridedPtr(address_of(f"expert {expert}", weight.data), stride)
 
 

@@ -37,6 +37,9 @@ from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_kernels.values.layout import FP8_BLOCK, GATE_INTERLEAVE, GateUp, Scaling, parse_choice
 from gemmtune_kernels.values.rounding import round_up
 
+K_MULTIPLE = 16
+"""TMA reads only rows of whole 16 bytes, and so 8-bit weights and tokens are padded to this."""
+
 _SCALINGS = (Scaling.TENSOR, Scaling.CHANNEL, Scaling.BLOCK)
 """In the order that saved headers use."""
 _LEAST_MAGNITUDE = 1e-30
@@ -102,11 +105,11 @@ class ScaledWeight(QuantisedWeight):
 
     format: ClassVar[ScaledFormat]
     current_version: ClassVar[int] = 1
-    header_lengths: ClassVar[tuple[int, ...]] = (4, 5)
+    header_lengths: ClassVar[tuple[int, ...]] = (4, 5, 6)
     array_names: ClassVar[tuple[str, ...]] = ("data", "scales", "input_scale")
 
     data: Any = field(repr=False)
-    """[n, k] or [groups, n, k]."""
+    """[n, k + padding] or [groups, n, k + padding]."""
     scales: Any = field(repr=False)
     """fp32, with `scales_shape` in place of [n, k]."""
     scaling: Scaling
@@ -115,18 +118,25 @@ class ScaledWeight(QuantisedWeight):
     """fp32 [1]. Reading it would wait for the GPU, so it is `with_activations` that checks it."""
     gate_up: GateUp | None = None
     bias: Any = field(default=None, repr=False, kw_only=True)
+    padding: int = field(default=0, kw_only=True)
     n: int = field(init=False)
     k: int = field(init=False)
     groups: int = field(init=False)
     _codes: tuple[int, ...] = field(init=False, repr=False)
-    """The header's fields that stand for enums."""
+    """The header's fields after the version, most of which stand for enums."""
     _scheme: ActivationScheme | None = field(init=False, repr=False)
     """Like those, it is worked out at once so that a compiler reads no enum: see `header`."""
 
     def __post_init__(self) -> None:
         self.format.require_elements(f"an {self.format} weight", self.data)
         require_weight_shape(f"an {self.format} weight", self.data)
-        *experts, n, k = self.data.shape
+        *experts, n, width = self.data.shape
+        k = width - self.padding
+        if self.padding and (k < 1 or round_up(k, K_MULTIPLE) != width):
+            raise InvalidProblem(
+                f"padding fills rows to a multiple of {K_MULTIPLE}, "
+                f"so rows of {width} cannot end in {self.padding} of it"
+            )
         vars(self).update(n=n, k=k, groups=sum(experts), scaling=parse_scaling(self.scaling))
         for objection in self.format.objections(WeightDesc(n, k, Element.BF16, None, self.scaling)):
             raise InvalidProblem(objection)
@@ -141,8 +151,9 @@ class ScaledWeight(QuantisedWeight):
         require_fp32(f"{self.scaling} scales of a {n}×{k} weight", self.scales, expected)
         form = (_SCALINGS.index(self.scaling), GATE_UP_CODES.index(self.gate_up))
         tokens = _TOKENS.index(self.activations)
+        optional = (tokens, self.padding) if self.padding else (tokens,) if tokens else ()
         scheme = _activation_scheme(self.format.element, self.activations, self.scaling)
-        vars(self).update(_codes=(*form, tokens) if tokens else form, _scheme=scheme)
+        vars(self).update(_codes=(*form, *optional), _scheme=scheme)
 
     @classmethod
     def quantise(
@@ -172,7 +183,7 @@ class ScaledWeight(QuantisedWeight):
             codes = encode(tiles / scales[:, None, :, None], cls.format.element)
             codes = codes.reshape(tiles.shape[0] * tiles.shape[1], -1)[:n, :k]
             data = bench.give(codes.view(cls.format.array_types[0]))
-            return cls(data, bench.give(scales), scaling, Tokens.DYNAMIC)
+            return cls(data, bench.give(scales), scaling, Tokens.DYNAMIC).padded()
 
     def with_activations(self, activations: str, input_scale: Any = None) -> Self:
         """The same arrays under another scheme.
@@ -185,6 +196,14 @@ class ScaledWeight(QuantisedWeight):
             input_scale = checked_input_scale(input_scale, self.data)
         tokens = parse_choice("activations", activations, Tokens)
         return replace(self, activations=tokens, input_scale=input_scale)
+
+    def padded(self) -> Self:
+        width = round_up(self.k, K_MULTIPLE)
+        if self.k + self.padding == width:
+            return self
+        with workbench(self.data) as bench:
+            data = bench.give(zero_padded(bench.take(self.data), self.n, width))
+        return replace(self, data=data, padding=width - self.k)
 
     def problem_fields(self) -> dict[str, Any]:
         return {
@@ -209,7 +228,7 @@ class ScaledWeight(QuantisedWeight):
         return super().as_gate_up(layout)
 
     def _description(self) -> dict[str, Any]:
-        return super()._description() | {"activations": self.activations}
+        return super()._description() | {"activations": self.activations, "padding": self.padding}
 
     @property
     def _interleaves(self) -> bool:
@@ -235,7 +254,8 @@ class ScaledWeight(QuantisedWeight):
                 grid = _grid(self.scaling, self._interleaves)
                 scales = scales.take(grid.scale_rows(xp.arange(self.n)), axis=-2)
                 scales = scales.take(grid.scale_columns(xp.arange(self.k)), axis=-1)
-            return bench.give(decode(bench.take(self.data), self.format.element) * scales)
+            codes = bench.take(self.data)[..., : self.k]
+            return bench.give(decode(codes, self.format.element) * scales)
 
     def shard(self, *, rows: Span | None = None, columns: Span | None = None) -> Self:
         """With block scales, a shard is padded with zeros out to the blocks that it touches.
@@ -262,7 +282,7 @@ class ScaledWeight(QuantisedWeight):
             # Copies, so that the whole weight can be freed.
             data, scales = bench.give(codes.copy()), bench.give(scales.copy())
         bias = sharded_bias(self.bias, slice(top, bottom), left, data.shape[-2], above)
-        return replace(self, data=data, scales=scales, bias=bias)
+        return replace(self, data=data, scales=scales, bias=bias, padding=0).padded()
 
     def interleaved_with(self, up: Self) -> Self:
         """Two scales for whole matrices become channel scales."""
@@ -287,16 +307,17 @@ class ScaledWeight(QuantisedWeight):
             )
 
     def header(self) -> tuple[int, ...]:
-        """The last field is left out for dynamic activations."""
+        """The last two fields, the activations and the padding, are left out while zero."""
         return (self.format_code, self.current_version, *self._codes)
 
     @classmethod
     def _from_header(cls, header: Sequence[int], **arrays: Any) -> Self:
-        scaling, gate_up, tokens, *_ = (*header[2:], 0)
+        scaling, gate_up, tokens, padding, *_ = (*header[2:], 0, 0)
         return cls(
             scaling=header_choice("scaling", scaling, _SCALINGS),
             gate_up=header_choice("order of gate and up", gate_up, GATE_UP_CODES),
             activations=header_choice("activation scheme", tokens, _TOKENS),
+            padding=padding,
             **arrays,
         )
 

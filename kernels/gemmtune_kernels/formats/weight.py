@@ -60,6 +60,8 @@ class Weight(ABC):
     """int32 [k] or [experts, k]: the value of a token that each column meets, if not its own."""
     bias: Any = None
     """[n] or [experts, n], from the checkpoint. A layer adds it unless it is given another."""
+    padding: int = 0
+    """The zeros that follow each row's k values in `data`."""
 
     def with_bias(self, bias: Any) -> Self:
         """The same arrays with this bias, or for None without one."""
@@ -96,6 +98,10 @@ class Weight(ABC):
 
     def aliased(self) -> Self:
         """One that keeps this memory, even if a module that is moved gives its parameters other."""
+        return self
+
+    def padded(self) -> Self:
+        """One whose rows are as long as its fastest kernels need. Only ragged rows are copied."""
         return self
 
     def traits(self) -> Hashable:
@@ -163,9 +169,9 @@ class QuantisedWeight(Weight):
         return tuple(each for each in HALF_ELEMENTS if each in self.format.activations)
 
     def view(self) -> ArrayView:
-        axes = 3 if self.groups else 2
-        shape, strides = (self.groups, self.n, self.k), (self.n * self.k, self.k, 1)
-        address, ordinal = self.matrix_param().address, view_of(self.data).ordinal
+        axes, (address, stride, *_) = 3 if self.groups else 2, self.matrix_param()
+        shape, strides = (self.groups, self.n, self.k), (self.n * stride, stride, 1)
+        ordinal = view_of(self.data).ordinal
         return ArrayView(address, shape[-axes:], strides[-axes:], self.format.element, ordinal)
 
     def arrays(self) -> list[Any]:
@@ -192,7 +198,7 @@ class QuantisedWeight(Weight):
         return self if layout is self.gate_up else self._replace(gate_up=layout)
 
     def matrix_param(self) -> MatrixParam:
-        return MatrixParam(packed_address("a weight's data", self.data), self.k)
+        return MatrixParam(packed_address("a weight's data", self.data), self.k + self.padding)
 
     def state(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name) for name in self.array_names}
@@ -258,7 +264,7 @@ class QuantisedWeight(Weight):
         weight = QuantisedWeight.restore(archive.header, archive.state).with_bias(archive.bias)
         if weight.input_scale is not None:
             checked_input_scale(weight.input_scale, weight.data)
-        return weight
+        return weight.padded()
 
     def __str__(self) -> str:
         fields = self._description().items()

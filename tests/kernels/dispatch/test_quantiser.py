@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
@@ -8,9 +10,14 @@ from gemmtune import (
     Int8Weight,
     quantise_activations,
 )
+from gemmtune_kernels.dispatch.quantiser import Quantiser, token_scheme
+from gemmtune_kernels.formats.fp8_activations import token_scales_shape
 from gemmtune_kernels.runtime import devices
+from gemmtune_kernels.runtime.arrays import framework_of, view_of
 from gemmtune_kernels.values.device import CATALOGUE
 from gemmtune_kernels.values.errors import InvalidProblem
+from gemmtune_kernels.values.layout import MatrixLayout
+from gemmtune_kernels.values.rounding import round_up
 from tests.emulator.libraries import emulator_only
 
 each_scaling = pytest.mark.parametrize("scaling", ["tensor", "channel", "block"])
@@ -58,6 +65,26 @@ def test_views(library, columns):
     x = tokens(3, 256)
     quantised = quantise_activations(library.put(x)[:, columns], "block")
     assert_quantised(library, quantised, x[:, columns])
+
+
+@each_scaling
+@pytest.mark.parametrize("k", [1, 1368, 1001, 16392])
+def test_a_ragged_row_ends_in_zeros_and_nothing_after_it_is_read(library, scaling, k):
+    x = tokens(3, k)
+    x[-1, -1] = -30000
+    if k % 2 == 0:
+        x[1, 0] = np.inf  # It lies where the first row's last run would end.
+    given, scheme, width = library.put(x), token_scheme(scaling), round_up(k, 16)
+    codes = library.put(np.full((3, width), 0x7F, np.uint8))
+    scales = library.put(np.zeros(token_scales_shape(scheme.scaling, 3, k), np.float32))
+    addresses = [view_of(array).address for array in (given, codes, scales)]
+    layout = MatrixLayout("bf16", "row", 3, k, address=addresses[0])
+    Quantiser(layout, scheme, 0).bind(*addresses, 0, framework_of(given).stream(0), False)()
+
+    codes, scales = library.get(codes)[::2], library.get(scales)[..., [0, 2]]
+    assert not codes[:, k:].any()
+    on_host = SimpleNamespace(data=codes[:, :k], scales=scales, scaling=scheme.scaling)
+    assert_quantised(SimpleNamespace(get=np.asarray), on_host, x[::2])
 
 
 @each_scaling

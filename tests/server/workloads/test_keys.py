@@ -69,10 +69,13 @@ FORMATS = {
     ),
 }
 ONLY_BF16 = ("mxfp4", "w4a8")
+RAGGED = ("fp8 by tensor", "static fp8", "fp8 weights alone", "int8")
 
 
-@pytest.mark.parametrize("name", FORMATS)
-def test_the_importer_and_the_client_agree(read, gpu, name):
+@pytest.mark.parametrize(
+    ("name", "width"), [*((name, WIDTH) for name in FORMATS), *((name, 136) for name in RAGGED)]
+)
+def test_the_importer_and_the_client_agree(read, gpu, name, width):
     settings, stored = FORMATS[name]
     client, dtype = frozen_client(), "bfloat16" if name in ONLY_BF16 else "float16"
 
@@ -80,21 +83,22 @@ def test_the_importer_and_the_client_agree(read, gpu, name):
         return weights(*shape, dtype=getattr(torch, dtype))
 
     def gate_up(*stack):
-        return interleave_gate_up(*(stored(half(*stack, WIDTH, HIDDEN)) for _ in "gu"))
+        return interleave_gate_up(*(stored(half(*stack, width, HIDDEN)) for _ in "gu"))
 
     x = half(TOKENS, HIDDEN)
     client.linear(x, stored(half(3 * HIDDEN, HIDDEN)), half(3 * HIDDEN))
     client.linear(x, stored(half(HIDDEN, HIDDEN)))
     client.linear(x, half(EXPERTS, HIDDEN))
     choices = torch.tensor([[0, 1]] * TOKENS, dtype=torch.int32)
-    down = stored(half(EXPERTS, HIDDEN, WIDTH))
+    down = stored(half(EXPERTS, HIDDEN, width))
     client.expert_feed_forward(x, gate_up(EXPERTS), down, choices, random(TOKENS, TOP_K))
     inner = client.linear(x, gate_up(), epilogue="gated_silu")
-    client.linear(inner, stored(half(HIDDEN, WIDTH)))
+    client.linear(inner, stored(half(HIDDEN, width)))
     client.linear(x, half(1, HIDDEN))
     client.linear(x, half(50, HIDDEN))
 
     config = CONFIG | {"quantization_config": settings, "dtype": dtype}
+    config |= {"moe_intermediate_size": width, "shared_expert_intermediate_size": width}
     workload = read(json.dumps(config), m=(TOKENS,))
     listed = workload.layers.items()
     by_hand = [problem for problem, names in listed if not all("in vLLM" in n for n in names)]

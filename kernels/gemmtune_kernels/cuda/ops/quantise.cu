@@ -1,6 +1,6 @@
 // 16-bit activations to e4m3 or int8. A dynamic scale turns the largest magnitude under it into 448
 // or 127, and a static one is given. No scale depends on more than one token.
-// A thread converts runs of 16 values. k is a multiple of that, and rows are 16-byte aligned.
+// A thread converts runs of 16 values, and zeros fill the last run of a row of codes.
 #include "ops/halves.cuh"
 #include "ptx/control.cuh"
 #include "ptx/memory.cuh"
@@ -24,7 +24,9 @@ struct QuantiseArgs {
   float* scales;
   const float* static_scale;  // Or null.
   int power_of_two;
-  int m, k, scale_row_stride, scale_k_stride;
+  int m, k;
+  int aligned_k;  // k if the rows of x are 16-byte aligned, and otherwise zero.
+  int scale_row_stride, scale_k_stride;
 
   DEVICE Scale scale_for(float magnitude) const {
     Scale scale = {magnitude / kLargestCode, kLargestCode / magnitude};
@@ -37,7 +39,13 @@ struct QuantiseArgs {
 
   // Zeros past the end of the row.
   DEVICE Run load(int row, int column) const {
-    return column < k ? widened(load_run<kRun>(x + row * x_stride + column)) : Run{};
+    const u16* source = x + row * x_stride + column;
+    if (column + kRun <= aligned_k) return widened(load_run<kRun>(source));
+    if (column >= k) return {};
+    Vector<u16, kRun> halves;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) halves[i] = column + i < k ? source[i] : 0;
+    return widened(halves);
   }
 
   DEVICE void store(int row, int column, const Run& run, Scale scale) const {
@@ -48,7 +56,8 @@ struct QuantiseArgs {
       const float low = run[2 * i] * scale.inverse, high = run[2 * i + 1] * scale.inverse;
       pairs[i] = kToIntegers ? ptx::pack_i8(low, high) : ptx::pack_e4m3(low, high);
     }
-    *reinterpret_cast<decltype(pairs)*>(codes + i64(row) * k + column) = pairs;
+    const i64 stride = ceil_div(k, kRun) * kRun;
+    *reinterpret_cast<decltype(pairs)*>(codes + row * stride + column) = pairs;
   }
 };
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from gemmtune_kernels.dispatch.quantiser import K_MULTIPLE
+from gemmtune_kernels.formats.scaled import K_MULTIPLE, ScaledFormat
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.values.errors import InvalidProblem
@@ -14,9 +14,11 @@ from gemmtune_kernels.values.layout import (
     FP8_BLOCK,
     GATE_INTERLEAVE,
     GATED_ACTIVATIONS,
+    MAX_ALIGNMENT_BYTES,
     Activation,
     Striding,
 )
+from gemmtune_kernels.values.rounding import round_up
 from gemmtune_server.workloads.model.callers import Caller, Left, has_kernel
 from gemmtune_server.workloads.model.projection import Projection, Role
 from gemmtune_server.workloads.model.quantisation import (
@@ -162,7 +164,7 @@ class _Lister:
             activation = Activation.NONE
         # The launch that puts the tokens' values in order gathers their rows too.
         gathers = projection.gathers_tokens and not in_activation_order(storage)
-        return Problem(
+        problem = Problem(
             projection.rows_per_token,
             sum(cut.size for cut in shard.rows),
             shard.columns.size,
@@ -173,6 +175,15 @@ class _Lister:
             activation=activation,
             **self.types.problem_fields(projection, storage, shard.columns, gated),
         )
+        return _padded(problem) if isinstance(problem.format, ScaledFormat) else problem
+
+
+def _padded(problem: Problem) -> Problem:
+    """An 8-bit weight's rows are padded. Only 8-bit tokens are padded with them, and so change k."""
+    problem = replace(problem, b_alignment=MAX_ALIGNMENT_BYTES)
+    if problem.a_dtype in HALF_ELEMENTS:
+        return problem
+    return replace(problem, k=round_up(problem.k, K_MULTIPLE), a_alignment=MAX_ALIGNMENT_BYTES)
 
 
 def _is_gated(projection: Projection, shard: Shard) -> bool:
