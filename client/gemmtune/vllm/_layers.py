@@ -129,10 +129,10 @@ def _take_linear(takeover: Takeover, name: str, layer: Any, gate: Gate | None, c
     if isinstance(weight, QuantisedWeight):
         _keep_only(layer, {"": weight})
         layer.bias, layer.input_scale = bias, weight.input_scale
-        # Of tokens that a kernel before has quantised, our op takes only static FP8.
+        # Of tokens that a kernel before has quantised, our op takes only static FP8, unpadded.
         scheme = weight.activation_scheme
         takes_quantised = scheme and scheme.static and scheme.element is Element.E4M3
-        layer.requires_unquantized_input = not takes_quantised
+        layer.requires_unquantized_input = not takes_quantised or weight.padding > 0
         layer.quant_method = QuantisedMethod(taken)
     else:
         layer.quant_method = dense_method(taken, method)
