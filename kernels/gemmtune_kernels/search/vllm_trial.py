@@ -8,18 +8,23 @@ import numpy
 
 from gemmtune_kernels.backends.vllm.experts import usual_top_k
 from gemmtune_kernels.backends.vllm.kernel import Tensor, Tokens, Weight
-from gemmtune_kernels.formats.matrices import Array
+from gemmtune_kernels.formats.elements import encode
+from gemmtune_kernels.formats.fp4 import Fp4Format
+from gemmtune_kernels.formats.integers import IntegerFormat
+from gemmtune_kernels.formats.matrices import Array, array_module
+from gemmtune_kernels.formats.nvfp4 import NVFP4
 from gemmtune_kernels.formats.scales import ScaleGrid
-from gemmtune_kernels.formats.w4a16 import W4A16
+from gemmtune_kernels.formats.w4a8 import W4A8
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
-from gemmtune_kernels.values.layout import GATE_INTERLEAVE, GateUp, Scaling
+from gemmtune_kernels.values.layout import GATE_INTERLEAVE, Activation, GateUp, Scaling
 from gemmtune_kernels.verify.memory import Memory
 from gemmtune_kernels.verify.routing import Routing
 from gemmtune_kernels.verify.scales import Scales
 from gemmtune_kernels.verify.trial import Trial, Verdict
 from gemmtune_kernels.verify.weights import RandomWeights
 
+_BF16_EXPONENT = 0x7F80
 _FAST_SUM_DEPTH = 1024
 """Without block scales, vLLM leaves a whole FP8 sum in the tensor cores, which truncate it at each
 step. It is allowed one more tolerance for each stretch of k this long."""
@@ -34,7 +39,7 @@ class VllmTrial:
         self.problem = p = _as_vllm_has_it(problem)
         self._memory = memory
         weights = RandomWeights(p, seed, memory)
-        self.weight = self._int4_weight(weights) if p.format.packed else self._weight(weights)
+        self.weight = self._unpacked_weight(weights) if p.format.packed else self._weight(weights)
         top_k = math.gcd(p.m, usual_top_k(p))
         self._trials = [
             Trial(p, seed, routing=routing, weights=weights, top_k=top_k, unfused=True)
@@ -48,7 +53,7 @@ class VllmTrial:
         trial.d.poison()
         d = trial.d.matrix()
         places = xp.asarray(self._rows(trial).argsort())
-        d[...] = xp.from_dlpack(output).view(d.dtype).take(places, axis=0)
+        d[...] = xp.from_dlpack(output).view(d.dtype)[:, : p.out_n].take(places, axis=0)
         verdict = trial.judge()
         sums_fast = p.a_dtype is Element.E4M3 and p.scaling is not Scaling.BLOCK
         if sums_fast and verdict.error <= 1 + p.k / _FAST_SUM_DEPTH:
@@ -61,23 +66,22 @@ class VllmTrial:
         scales = self._grid(weights.scales, p.format.weight_scales(p.weight), len(data), p.n)
         return self._of_layer(data, scales, weights.bias)
 
-    def _int4_weight(self, weights: RandomWeights) -> Weight:
-        """The weights are first made symmetric, with one scale for each whole group."""
+    def _unpacked_weight(self, weights: RandomWeights) -> Weight:
         p, xp = self.problem, self._memory.xp
-        size, rows = p.group_size or p.k, numpy.arange(p.n)
-        if p.gated:
-            rows = rows.reshape(-1, 2, GATE_INTERLEAVE).transpose(1, 0, 2).reshape(-1)
-        rows = xp.asarray(rows)
-        data, scales = [], []
+        rows, data, scales = xp.asarray(_rows_of_checkpoint(p)), [], []
         for group in range(max(p.groups, 1)):
-            packed = weights.matrices().matrix(group)[0]
-            codes, scale_bits, zeros = W4A16.byte_layout(size).unpack(packed, p.n, p.k)
-            zeros = xp.full_like(zeros, W4A16.symmetric_zero)
-            packed[...] = W4A16.byte_layout(size).pack(codes, scale_bits, zeros)
-            data.append((codes[:, 0::2] | codes[:, 1::2] << 4).take(rows, axis=0))
+            codes, scale_bits = _unpacked(p, weights.matrices().matrix(group)[0])
+            if p.format.element.bits == 4:
+                codes = codes[:, 0::2] | codes[:, 1::2] << 4
+            data.append(codes.take(rows, axis=0))
             scales.append(scale_bits.take(rows, axis=0))
         bias = None if weights.bias is None else weights.bias.take(rows, axis=1)
-        return self._of_layer(xp.stack(data), xp.stack(scales), bias)
+        outer = None
+        if weights.scales:  # Ours have a global scale for each row, and vLLM's for each matrix.
+            weights.scales = weights.scales.first_for_all()
+            outer = self._grid(weights.scales, ScaleGrid(None, None), len(data), p.n)
+        stacks = xp.stack(data), xp.stack(scales), bias, None if outer is None else outer[:, 0]
+        return self._of_layer(*stacks)
 
     def _of_layer(self, *stacks: Array | None) -> Weight:
         """A dense layer has no axis for experts."""
@@ -119,3 +123,31 @@ def _as_vllm_has_it(problem: Problem) -> Problem:
     if p.out_dtype is Element.FP32:
         p = replace(p, out_dtype=p.a_dtype if p.a_dtype in HALF_ELEMENTS else Element.FP16)
     return p
+
+
+def _rows_of_checkpoint(p: Problem) -> Array:
+    """The row of a packed weight for each of a `Weight`'s."""
+    if not p.gated:
+        return numpy.arange(p.n)
+    order = (0, 2, 1) if p.activation is Activation.CLAMPED_SWIGLU else (1, 0, 2)
+    return numpy.arange(p.n).reshape(-1, 2, GATE_INTERLEAVE).transpose(order).reshape(-1)
+
+
+def _unpacked(p: Problem, packed: Array) -> tuple[Array, Array]:
+    """One matrix's codes, and its scales' bits as a checkpoint has them.
+
+    Integers are first changed in place to what vLLM's kernels can stand for.
+    """
+    if isinstance(p.format, Fp4Format):
+        codes, scale_bits = p.format.byte_layout.unpack(packed, p.n, p.k)
+        if p.format is NVFP4:
+            scale_bits = encode(NVFP4.scale_values(scale_bits), Element.E4M3)
+        return codes, scale_bits
+    assert isinstance(p.format, IntegerFormat)
+    layout = p.format.byte_layout(p.group_size or p.k)
+    codes, scale_bits, zeros = layout.unpack(packed, p.n, p.k)
+    if p.format is W4A8:
+        scale_bits = scale_bits & _BF16_EXPONENT
+    zeros = array_module(zeros).full_like(zeros, p.format.symmetric_zero)
+    packed[...] = layout.pack(codes, scale_bits, zeros)
+    return codes, scale_bits

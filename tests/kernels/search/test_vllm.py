@@ -9,9 +9,10 @@ import pytest
 from gemmtune_kernels import backends
 from gemmtune_kernels.backends import environment, vllm
 from gemmtune_kernels.backends.cublaslt.backend import DEFAULT_SPEC
-from gemmtune_kernels.backends.vllm.int4 import Machete, Marlin
+from gemmtune_kernels.backends.vllm.integers import Machete
 from gemmtune_kernels.backends.vllm.kernel import VllmKernel, torch_type
 from gemmtune_kernels.backends.vllm.layer import VllmLayer
+from gemmtune_kernels.backends.vllm.marlin import Marlin
 from gemmtune_kernels.planning.context import Context
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.problem.tuning import Candidate, Outcome, TuneRequest
@@ -27,6 +28,7 @@ PROBLEM = Problem(64, 4096, 4096)
 MACHETE, MARLIN = Machete().spec, Marlin().spec
 GATED = {"activation": "gated_silu"}
 GATHERED = {"a_striding": "indexed", **GATED}
+GPT_OSS = {"a_striding": "indexed", "activation": "clamped_swiglu", "bias": True}
 
 
 @pytest.fixture
@@ -92,7 +94,19 @@ def test_if_none_is_left_the_usual_baseline_stands(gpu):
         (Problem(16, 256, 512, "w4a16", activation="gelu"), "h100", ""),
         (Problem(16, 256, 512, "fp8"), "h100", "cutlass deepgemm"),
         (Problem(16, 256, 512, "fp8", scaling="channel"), "h100", "cutlass"),
-        (Problem(16, 256, 512, "fp8", a_dtype="bf16"), "h100", ""),
+        (Problem(16, 256, 512, "fp8", a_dtype="bf16"), "h100", "marlin"),
+        (Problem(16, 256, 576, "fp8", a_dtype="bf16"), "h100", ""),
+        (Problem(16, 256, 512, "int8"), "h100", "cutlass"),
+        (Problem(16, 256, 512, "int8", a_dtype="bf16"), "h100", ""),
+        (Problem(16, 256, 512, "w8a16"), "h100", "machete marlin"),
+        (Problem(16, 256, 512, "w4a8"), "h100", "cutlass_w4a8"),
+        (Problem(16, 256, 512, "w4a8", group_size=512), "h100", ""),
+        (Problem(16, 256, 512, "nvfp4", activation="gated_gelu"), "h100", "marlin"),
+        (Problem(16, 256, 512, "mxfp4"), "h100", "marlin"),
+        (Problem(16, 256, 512, "mxfp4", activation="clamped_swiglu"), "h100", ""),
+        (Problem(16, 5760, 2880, "mxfp4", groups=32, **GPT_OSS), "h100", "marlin_experts"),
+        (Problem(16, 256, 512, "nvfp4", groups=8), "h100", "marlin_experts"),
+        (Problem(16, 256, 512, "int8", groups=8), "h100", "triton_experts"),
         (Problem(16, 256, 512), "h100", ""),
         (Problem(16, 256, 512, **GATED), "h100", "cublas"),
         (Problem(16, 256, 512, "fp16", groups=8, out_dtype="fp32"), "h100", "triton_experts"),

@@ -15,6 +15,9 @@ pytestmark = [
 
 GATED = {"activation": "gated_silu"}
 GATE_UP = {"groups": 64, "a_striding": "indexed", **GATED}
+GPT_OSS = {"groups": 8, "bias": True}
+CLAMPED = {"a_striding": "indexed", "activation": "clamped_swiglu"}
+FP8_WEIGHTS = {"dtype": "fp8", "a_dtype": "bf16"}
 CASES = {
     "cublas": Problem(16, 2048, 1024, **GATED),
     "machete+marlin": Problem(16, 2048, 1024, "w4a16", bias=True, **GATED),
@@ -24,6 +27,19 @@ CASES = {
     "triton_experts bf16 gate_up": Problem(128, 512, 1024, **GATE_UP),
     "triton_experts fp8 down": Problem(8, 1024, 512, "fp8", groups=64),
     "marlin_experts": Problem(128, 512, 1024, "w4a16", **GATE_UP),
+    "cutlass int8": Problem(16, 2048, 1024, "int8", bias=True, activation="gated_gelu"),
+    "cutlass_w4a8": Problem(16, 2048, 1024, "w4a8", **GATED),
+    "machete+marlin w8a16": Problem(16, 2048, 1024, "w8a16"),
+    "marlin nvfp4": Problem(16, 2048, 1024, "nvfp4", bias=True, **GATED),
+    "marlin mxfp4": Problem(16, 2048, 1024, "mxfp4"),
+    "marlin fp8 channel": Problem(16, 2048, 1368, **FP8_WEIGHTS, scaling="channel", b_alignment=16),
+    "marlin fp8 block": Problem(16, 2048, 1024, **FP8_WEIGHTS),
+    "triton_experts int8": Problem(128, 512, 1024, "int8", **GATE_UP),
+    "marlin_experts nvfp4": Problem(32, 1024, 512, "nvfp4", groups=8),
+    "marlin_experts mxfp4 gate_up": Problem(32, 1152, 576, "mxfp4", **GPT_OSS, **CLAMPED),
+    "marlin_experts mxfp4 down": Problem(32, 576, 576, "mxfp4", **GPT_OSS),
+    "marlin_experts w8a16": Problem(32, 1024, 512, "w8a16", groups=8),
+    "marlin_experts fp8": Problem(32, 1024, 512, **FP8_WEIGHTS, scaling="channel", groups=8),
 }
 
 

@@ -9,8 +9,9 @@ from importlib import metadata
 
 from gemmtune_kernels.backends.vllm.dense import Cublas
 from gemmtune_kernels.backends.vllm.experts import MarlinExperts, TritonExperts
-from gemmtune_kernels.backends.vllm.fp8 import Cutlass, DeepGemm
-from gemmtune_kernels.backends.vllm.int4 import Machete, Marlin
+from gemmtune_kernels.backends.vllm.integers import CutlassW4A8, Machete
+from gemmtune_kernels.backends.vllm.marlin import Marlin
+from gemmtune_kernels.backends.vllm.scaled import Cutlass, DeepGemm
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.values.device import DeviceClass
 from gemmtune_kernels.values.spec import LaunchSpec
@@ -22,6 +23,7 @@ KERNELS = {
         Machete(),
         Marlin(),
         Cutlass(),
+        CutlassW4A8(),
         DeepGemm(),
         TritonExperts(),
         MarlinExperts(),

@@ -13,13 +13,19 @@ from gemmtune_kernels.backends.vllm.kernel import (
     Weight,
     custom_ops,
     torch_type,
+    weight_types,
 )
 from gemmtune_kernels.formats.matrices import Array, array_module
 from gemmtune_kernels.problem.problem import Problem
-from gemmtune_kernels.values.dtypes import Element
 from gemmtune_kernels.values.errors import CudaError
+from gemmtune_kernels.values.layout import Activation
 
 _LONGEST_REASON = 500
+_GATES = {
+    Activation.GATED_SILU: "silu_and_mul",
+    Activation.GATED_GELU: "gelu_tanh_and_mul",
+    Activation.CLAMPED_SWIGLU: "swigluoai_and_mul",
+}
 
 
 class VllmLayer:
@@ -45,9 +51,7 @@ class VllmLayer:
         with _reported(), redirect_stdout(sys.stderr):
             self._torch = torch = import_module("torch")
             custom_ops()
-            scale_type = torch_type(p.a_dtype if p.format.packed else Element.FP32)
-            types = (torch_type(p.format.element), scale_type, torch_type(p.out_dtype))
-            first = kernel.repack(p, Weight(*map(_tensor, weight, types)))
+            first = kernel.repack(p, Weight(*map(_tensor, weight, weight_types(p))))
             self._weights = [first, *(Weight(*map(_clone, first)) for _ in range(copies - 1))]
             types = (torch_type(p.a_dtype), torch.float32, torch.int32)
             self._gemms = [kernel.bind(p, Tokens(*map(_tensor, each, types))) for each in batches]
@@ -62,8 +66,8 @@ class VllmLayer:
         with _reported(), self._on(stream):
             output = self._gemms[batch](self._weights[copy])
             if p.gated:
-                product, output = output, output.new_empty((p.m, p.out_n))
-                torch.ops._C.silu_and_mul(output, product)
+                product, output = output, output.new_empty((p.m, output.shape[1] // 2))
+                getattr(torch.ops._C, _GATES[p.activation])(output, product)
             return output.view(torch.uint8)
 
     def _on(self, stream: int) -> AbstractContextManager[Any]:

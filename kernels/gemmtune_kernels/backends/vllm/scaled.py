@@ -1,4 +1,4 @@
-"""vLLM's kernels for dense FP8 weights and tokens."""
+"""vLLM's kernels for dense weights and tokens that are both FP8, or both int8."""
 
 from importlib import import_module
 
@@ -12,6 +12,7 @@ from gemmtune_kernels.backends.vllm.kernel import (
     torch_type,
 )
 from gemmtune_kernels.formats.fp8 import FP8
+from gemmtune_kernels.formats.int8 import INT8
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.values.device import DeviceClass
 from gemmtune_kernels.values.dtypes import Element
@@ -26,7 +27,7 @@ class Cutlass(VllmKernel):
         p = problem
         if p.scaling is Scaling.BLOCK and (device.arch < 90 or p.k % FP8_BLOCK):
             return False
-        return is_all_fp8(p, device) and not p.groups and p.n % 16 == 0 and p.k % 16 == 0
+        return is_all_8_bit(p, device) and not p.groups and p.n % 16 == 0 and p.k % 16 == 0
 
     def bind(self, problem: Problem, tokens: Tokens) -> Gemm:
         multiply, out_type = custom_ops().cutlass_scaled_mm, torch_type(problem.out_dtype)
@@ -53,7 +54,7 @@ class DeepGemm(VllmKernel):
         p = problem
         in_blocks = p.scaling is Scaling.BLOCK and p.n % 64 == 0 and p.k % FP8_BLOCK == 0
         on_hopper = device.has_wgmma and p.out_dtype is Element.BF16
-        return is_all_fp8(p, device) and not p.groups and in_blocks and on_hopper
+        return is_all_8_bit(p, device) and not p.groups and in_blocks and on_hopper
 
     def bind(self, problem: Problem, tokens: Tokens) -> Gemm:
         # vLLM's wrapper would make every launch of the library overlap the one before it.
@@ -71,7 +72,9 @@ class DeepGemm(VllmKernel):
         return gemm
 
 
-def is_all_fp8(problem: Problem, device: DeviceClass) -> bool:
+def is_all_8_bit(problem: Problem, device: DeviceClass) -> bool:
+    if problem.format is INT8:
+        return problem.a_dtype is Element.I8
     return device.has_fp8 and problem.format is FP8 and problem.a_dtype is Element.E4M3
 
 
