@@ -6,5 +6,5 @@ Contenders are interleaved, and each one's output is checked element by element.
 medians, and ratios are geometric means over layers.
 
 "stored" is the winner among all installed backends, "own" the best of our own kernels, and "read" a
-kernel that only reads the weights. Humming and DeepGEMM join in where they are installed.
+kernel that only reads the weights. Humming, DeepGEMM and vLLM join in where they are installed.
 """

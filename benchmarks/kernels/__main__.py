@@ -35,8 +35,7 @@ SECTIONS = {
     "gated": [gated.TABLE],
     "w4a16": [w4a16.TABLE],
     "fp8": [fp8.TABLE],
-    "fp4": fp4.TABLES,
-    "other-formats": [other_formats.TABLE],
+    **{table.name: [table] for table in (*fp4.TABLES, *other_formats.TABLES)},
     "moe": [moe.TABLE, feed_forward.TABLE],
     "portable": [dense.PORTABLE_TABLE],
 }
@@ -67,7 +66,7 @@ def describe_versions() -> str:
         "cuBLASLt": cublaslt.version(),
         "PyTorch": torch.__version__,
     }
-    for peer in ("humming-kernels", "sgl-deep-gemm"):
+    for peer in ("humming-kernels", "sgl-deep-gemm", "vllm"):
         with suppress(metadata.PackageNotFoundError):
             versions[peer] = metadata.version(peer)
     return ", ".join(f"{name} {version}" for name, version in versions.items())

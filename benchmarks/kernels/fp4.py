@@ -1,4 +1,4 @@
-"""NVFP4 and MXFP4 weights with bf16 tokens, against Humming and cuBLAS in bf16."""
+"""NVFP4 and MXFP4 weights with bf16 tokens, against Humming, vLLM's Marlin and cuBLAS in bf16."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,6 +8,11 @@ from benchmarks.kernels.harness import Bench, Table, tuned
 from benchmarks.kernels.operands import Fp4, Mxfp4, Nvfp4, Routing, normal
 from benchmarks.kernels.peers import Humming
 from benchmarks.kernels.suite import ALL_M, DECODE, GPT_OSS_20B, LLAMA_8B, PREFILL, Layer, Summary
+from benchmarks.kernels.vllm_peers import MarlinMxfp4Experts
+
+MARLIN, FASTER_PEER = "vLLM's Marlin", "the faster peer"
+_EXPERT_TOKENS = (1, 16, 256)
+_RIVALS_OF_EXPERTS = ("Humming", MARLIN, FASTER_PEER)
 
 
 def dense_table(kind: type[Fp4]) -> Table:
@@ -29,7 +34,7 @@ def dense_table(kind: type[Fp4]) -> Table:
 
 def measure_experts(bench: Bench, layer: Layer, tokens: Sequence[int]) -> None:
     weights = Mxfp4(layer)
-    humming = Humming(weights)
+    humming, marlin = Humming(weights), MarlinMxfp4Experts(weights)
     for m in tokens:
         x, routing = normal(m * layer.top_k, layer.k), Routing(layer, m)
         expected, copies = weights.product(x, routing), weights.rotation.copies(routing.share_read)
@@ -38,8 +43,11 @@ def measure_experts(bench: Bench, layer: Layer, tokens: Sequence[int]) -> None:
         entrants = {
             "stored": partial(tuned, bench.stored, problems, launch, copies, expected),
             "Humming": partial(humming.grouped, x, routing, expected),
+            MARLIN: partial(marlin.grouped, x, routing, expected),
         }
-        bench.race(layer, m, entrants)
+        times_us = bench.race(layer, m, entrants).times_us
+        if {"Humming", MARLIN} <= times_us.keys():
+            times_us[FASTER_PEER] = min(times_us["Humming"], times_us[MARLIN])
 
 
 TABLES = [
@@ -49,10 +57,10 @@ TABLES = [
         name="mxfp4-experts",
         title="MXFP4 experts at gpt-oss-20b's sizes, at m tokens",
         layers=GPT_OSS_20B,
-        tokens=(1, 16, 256),
+        tokens=_EXPERT_TOKENS,
         problems=lambda layer, m: [layer.problem(m, "mxfp4")],
         measure=measure_experts,
-        summaries=[Summary("stored", "Humming", (1, 16, 256))],
-        comparisons=[("stored", "Humming")],
+        summaries=[Summary("stored", rival, _EXPERT_TOKENS) for rival in _RIVALS_OF_EXPERTS],
+        comparisons=[("stored", rival) for rival in _RIVALS_OF_EXPERTS],
     ),
 ]

@@ -1,6 +1,10 @@
-"""Formats that have no peer here, from bf16 tokens: any quantising or reordering is timed too."""
+"""W4A8, int8, 8-bit weights and activation order. Any quantising or reordering is timed too.
 
-from collections.abc import Callable, Sequence
+Our int8 layer always quantises its tokens, so its like is vLLM's quantiser followed by CUTLASS, on
+the same bf16 tokens. "CUTLASS alone" is given int8 tokens, and so does less work than either.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,10 +15,14 @@ from torch import Tensor
 from benchmarks.kernels.baselines import torch_mm
 from benchmarks.kernels.harness import Bench, Table, linear
 from benchmarks.kernels.operands import E4M3, Bf16, Rotation, normal
-from benchmarks.kernels.suite import ALL_M, DECODE, LLAMA_8B, Layer, Summary
+from benchmarks.kernels.suite import ALL_M, DECODE, LLAMA_8B, PREFILL, Layer, Summary
+from benchmarks.kernels.timing import Contender
+from benchmarks.kernels.vllm_peers import cutlass_int8, cutlass_int8_alone
 from gemmtune import Fp8Weight, Int4Weight, Int8Weight, QuantisedWeight, W4A8Weight, W8A16Weight
 
-REORDERED = "w4a16 in activation order"
+CUBLAS = "cuBLAS bf16"
+CUTLASS, CUTLASS_ALONE = "vLLM's quantiser and CUTLASS", "CUTLASS alone"
+FP8_WEIGHTS, REORDERED = "weight-only fp8", "w4a16 in activation order"
 
 
 class Scheme(NamedTuple):
@@ -22,6 +30,8 @@ class Scheme(NamedTuple):
     fields: dict[str, Any]
     exact_tokens: Callable[[Tensor], Tensor] = lambda x: x
     """Moves tokens to values that their quantiser keeps, so that the output can be checked."""
+    peers: Mapping[str, Callable[[Tensor, Sequence[Any], Tensor], Contender]] = {}
+    """Each takes the tokens, our copies of the weight, and the expected output."""
 
 
 def _in_activation_order(matrix: Tensor) -> QuantisedWeight:
@@ -39,9 +49,14 @@ SCHEMES = {
     "w4a8": Scheme(
         W4A8Weight.quantise, {"dtype": "w4a8"}, partial(_as_codes, 448, lambda x: x.to(E4M3))
     ),
-    "int8": Scheme(Int8Weight.quantise, {"dtype": "int8"}, partial(_as_codes, 127, torch.round)),
+    "int8": Scheme(
+        Int8Weight.quantise,
+        {"dtype": "int8"},
+        partial(_as_codes, 127, torch.round),
+        {CUTLASS: cutlass_int8, CUTLASS_ALONE: cutlass_int8_alone},
+    ),
     "w8a16": Scheme(W8A16Weight.quantise, {"dtype": "w8a16"}),
-    "weight-only fp8": Scheme(
+    FP8_WEIGHTS: Scheme(
         partial(Fp8Weight.quantise, scaling="channel", activations="unquantised"),
         {"dtype": "fp8", "a_dtype": "bf16", "scaling": "channel"},
     ),
@@ -50,28 +65,57 @@ SCHEMES = {
 }
 
 
-def measure(bench: Bench, layer: Layer, tokens: Sequence[int]) -> None:
+def measure(names: Sequence[str], bench: Bench, layer: Layer, tokens: Sequence[int]) -> None:
     bf16 = Bf16(layer)
-    weights = {name: scheme.quantise(bf16.values) for name, scheme in SCHEMES.items()}
+    weights = {name: SCHEMES[name].quantise(bf16.values) for name in names}
     copies = {name: Rotation.of(w).copies() for name, w in weights.items()}
     exact = {name: w.dequantise().double() for name, w in weights.items()}
     for m in tokens:
         x = normal(m, layer.k)
-        entrants = {"cuBLAS bf16": partial(torch_mm, x, bf16, bf16.product(x))}
-        for name, scheme in SCHEMES.items():
+        entrants = {CUBLAS: partial(torch_mm, x, bf16, bf16.product(x))}
+        for name in names:
+            scheme = SCHEMES[name]
             own, problem = scheme.exact_tokens(x), layer.problem(m, **scheme.fields)
-            expected = (own.double() @ exact[name].T).float()
-            entrants[name] = partial(linear, bench.stored, problem, own, copies[name], expected)
+            operands = (own, copies[name], (own.double() @ exact[name].T).float())
+            entrants[name] = partial(linear, bench.stored, problem, *operands)
+            entrants |= {peer: partial(make, *operands) for peer, make in scheme.peers.items()}
         bench.race(layer, m, entrants)
 
 
-TABLE = Table(
-    name="other-formats",
-    title="The other formats, from bf16 tokens",
-    layers=LLAMA_8B,
-    tokens=ALL_M,
-    problems=lambda layer, m: [layer.problem(m, **each.fields) for each in SCHEMES.values()],
-    measure=measure,
-    summaries=[Summary(REORDERED, "w4a16", DECODE)],
-    comparisons=[(name, "cuBLAS bf16") for name in SCHEMES],
-)
+def _table(name: str, title: str, schemes: Sequence[str], *summaries: Summary) -> Table:
+    pairs = [(scheme, CUBLAS) for scheme in schemes] + [each[:2] for each in summaries]
+    return Table(
+        name=name,
+        title=f"{title}, from bf16 tokens",
+        layers=LLAMA_8B,
+        tokens=ALL_M,
+        problems=lambda layer, m: [layer.problem(m, **SCHEMES[each].fields) for each in schemes],
+        measure=partial(measure, schemes),
+        summaries=summaries,
+        comparisons=list(dict.fromkeys(pairs)),
+    )
+
+
+TABLES = [
+    _table(
+        "w4a8", "W4A8", ["w4a8"], *(Summary("w4a8", CUBLAS, m) for m in ((64,), (256,), PREFILL))
+    ),
+    _table(
+        "int8",
+        "int8",
+        ["int8"],
+        *(
+            Summary("int8", rival, m)
+            for rival in (CUTLASS, CUTLASS_ALONE)
+            for m in ((*DECODE, 64), (256, *PREFILL))
+        ),
+    ),
+    _table("w8a16", "W8A16", ["w8a16"], Summary("w8a16", CUBLAS, DECODE)),
+    _table("fp8-weights", "FP8 weights", [FP8_WEIGHTS], Summary(FP8_WEIGHTS, CUBLAS, DECODE)),
+    _table(
+        "activation-order",
+        "W4A16 in activation order",
+        ["w4a16", REORDERED],
+        Summary(REORDERED, "w4a16", DECODE),
+    ),
+]
