@@ -223,9 +223,9 @@ def test_nvfp4_experts_are_not_packed_without_every_global_scale(unloaded):
 
 
 def test_layers_without_a_tuned_kernel_are_left_with_the_reason(fake_gpu):
-    takeover, linear = take(fp8(weights(64, 264)))
+    takeover, linear = take(fp8(weights(64, 260), activations="unquantised"))
     assert (linear, takeover.report.taken) == (None, {})
-    assert "no tuned kernel for n=64 k=264 dtype=fp8 a_dtype=bf16" in takeover.report.left["layer"]
+    assert "no tuned kernel for n=64 k=260 dtype=fp8 a_dtype=bf16" in takeover.report.left["layer"]
     fake_gpu.device = CATALOGUE["a100"]
     takeover, _ = take(int4(weights(64, 256)))
     assert "no kernels tuned for sm_80" in takeover.report.left["layer"]
