@@ -84,6 +84,13 @@ def test_warming_up_the_padded_key_is_enough_for_a_capture(fake_gpu):
     assert_right(client.linear(x, w), x, w)
 
 
+def test_a_compiled_layer_keeps_its_padding(fake_gpu):
+    w, x = fp8(weights(N, K)), exact_tokens(3, K)
+    layer = torch.compile(frozen_client(OWN).prepare(w), backend="aot_eager", fullgraph=True)
+    assert_right(layer(x), x, w)
+    assert [each.problem.k for each in fake_gpu.launches] == [PADDED_K]
+
+
 def test_tokens_of_the_padded_k_are_refused(fake_gpu):
     with pytest.raises(InvalidProblem, match=r"w is \[64, 1368\]: their last sizes, k, differ"):
         frozen_client().linear(exact_tokens(3, PADDED_K), fp8(weights(N, K)))

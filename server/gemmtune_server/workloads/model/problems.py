@@ -179,7 +179,7 @@ class _Lister:
 
 
 def _padded(problem: Problem) -> Problem:
-    """An 8-bit weight's rows are padded. Only 8-bit tokens are padded with them, and so change k."""
+    """An 8-bit weight's rows are padded. 8-bit tokens are padded too, and only they change k."""
     problem = replace(problem, b_alignment=MAX_ALIGNMENT_BYTES)
     if problem.a_dtype in HALF_ELEMENTS:
         return problem
