@@ -14,14 +14,14 @@ DEVICE u32 widen_signed_bytes(u32 word) {
                                     ptx::and_or(word, 0x00800080, kIntegerBase<kHalf>));
 }
 
-// For e4m3 it puts each number's bits at the low end of the wider exponent, and then mends the bias
-// with a multiplication. Subnormals come out right; e4m3's NaN reads as 480.
+// For e4m3 it puts each number's bits at the sign and the low end of the wider exponent, and then
+// mends the bias with a multiplication. Subnormals come out right; e4m3's NaN reads as 480.
 template <Element kHalf, Element kByte>
 DEVICE u32 widen(u16 pair) {
   if (kByte == Element::kI8) return widen_signed_bytes<kHalf>(__byte_perm(pair, 0, 0x4140));
   constexpr bool kBf16 = kHalf == Element::kBf16;
   constexpr u32 kBiasRatio = kBf16 ? 0x7B807B80 : 0x5C005C00;  // 2^120 and 2^8.
-  const u32 high_bytes = __byte_perm(pair, 0, 0x1404);
-  const u32 magnitudes = (high_bytes & 0x7F007F00) >> (kBf16 ? 4 : 1);
-  return ptx::multiply_pairs<kHalf>(ptx::and_or(high_bytes, 0x80008000, magnitudes), kBiasRatio);
+  constexpr u32 kShift = kBf16 ? 4 : 7, kSignsAndMagnitudes = 0x80008000 | 0x007F007F << kShift;
+  const u32 widened = ptx::extend_signs(pair) << kShift & kSignsAndMagnitudes;
+  return ptx::multiply_pairs<kHalf>(widened, kBiasRatio);
 }

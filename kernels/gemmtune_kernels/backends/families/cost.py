@@ -49,7 +49,7 @@ class Work(NamedTuple):
 
     def usable_sms(self, device: DeviceClass) -> int:
         """A cluster lies within one group of SMs, and few groups divide by more than two."""
-        return device.sm_count if self.cluster <= 2 else ceil_div(device.sm_count * 10, 11)
+        return device.sm_count if self.cluster <= 2 else ceil_div(device.sm_count * 8, 9)
 
     def waves(self, device: DeviceClass) -> int:
         return ceil_div(self.items, self.usable_sms(device) * self.resident_blocks)

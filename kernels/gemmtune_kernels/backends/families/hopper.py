@@ -1,7 +1,7 @@
 """What the Hopper families have in common. It mirrors `cuda/hopper/geometry.cuh`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -54,6 +54,8 @@ class HopperKernel(Kernel):
     """Start on the next FP8 block before adding the last."""
     unpacks_bytes: int = 0
     """With `weight_bits`, this is its `Width`."""
+    warp_mma: int = field(default=0, kw_only=True)
+    """Multiply unpacked weights by `mma.sync`, rather than by wgmma."""
 
     @property
     def width(self) -> Width:
@@ -79,6 +81,8 @@ class HopperKernel(Kernel):
         else:
             yield f"it takes {self.width}"
         yield from linear_layer_objections(problem)
+        if self.warp_mma and problem.a_dtype.bits != 16:
+            yield "it takes 16-bit activations"
         if problem.k == 0:
             yield "k is zero"
         if concatenated(problem) and self._weight_share_rows % (2 * GATE_INTERLEAVE):
@@ -90,7 +94,7 @@ class HopperKernel(Kernel):
         return bool(mainloop and mainloop.width == self.width)
 
     def reduction_order(self, setting: Setting) -> str | None:
-        return "wgmma" if setting.split_k == 1 and not self.scales_sums else None
+        return None if setting.split_k > 1 or self.scales_sums or self.warp_mma else "wgmma"
 
     def steps(self, problem: Problem) -> int:
         return ceil_div(problem.k, self.tile_k)
@@ -132,7 +136,7 @@ class HopperKernel(Kernel):
             (weight_bytes, token_bytes) if self.transposed else (token_bytes, weight_bytes)
         )
         strips = self.tile_m * self.tile_n // self.mma_n // STRIP_ROWS
-        relief = 0.8 if self.scales_sums or self.double_buffered else 1
+        relief = 0.8 ** (self.scales_sums + self.double_buffered + self.warp_mma)
         return Work(
             items=self.tiles(problem),
             resident_blocks=1,

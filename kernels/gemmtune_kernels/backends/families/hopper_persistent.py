@@ -52,7 +52,7 @@ _SHAPES = (
     (BYTES, 0, _COOPERATIVE, _ANY_CLUSTER, [(256, 112), (256, 128)]),
     (BYTES, 0, (3, 1), (_ALONE, _SHARE_WEIGHTS), [(192, 128)]),
     (BYTES, 1, _COOPERATIVE, (_ALONE,), [(16, 128), (32, 128), (32, 256), (64, 256), (96, 128)]),
-    (NIBBLES, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(64, 128), (128, 128), (192, 128)]),
+    (NIBBLES, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(m, 128) for m in (64, 128, 144, 192)]),
     (NIBBLES, 1, _COOPERATIVE, (_ALONE, _SHARE_TOKENS), [(m, 256) for m in (64, 80, 96, 128)]),
     (NIBBLES, 1, (3, 1), (_ALONE, _SHARE_TOKENS), [(64, 192), (80, 192), (128, 192)]),
     (NIBBLES, 1, (4, 1), (_ALONE,), [(16, 256), (32, 256)]),

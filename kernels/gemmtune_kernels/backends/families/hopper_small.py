@@ -51,6 +51,12 @@ _SHAPES = (
     (WIDENED_BYTES, (32, 64), ((64, 128, 1, 1), (128, 128, 2, 1))),
     (WIDENED_BYTES, (128,), ((128, 128, 2, 1),)),
 )
+# With 16 tokens `mma.sync` already loses to wgmma, since each warp reads them for itself.
+_WARP_MMA_SHAPES = (
+    (NIBBLES, (8,), ((64, 128, 1, 1), (64, 256, 1, 2), (64, 256, 1, 4))),
+    (NIBBLES, (8,), ((128, 128, 1, 1), (128, 128, 1, 2), (256, 128, 2, 1))),
+    (WIDENED_BYTES, (8,), ((64, 128, 1, 1), (64, 256, 1, 2), (128, 128, 1, 1))),
+)
 
 
 @dataclass(frozen=True)
@@ -65,11 +71,13 @@ class HopperSmall(HopperKernel):
             cls(
                 *(tile_m, tile_n, tile_k, width.weight_bits, warpgroups, teams, scales_sums),
                 unpacks_bytes=width.unpacks_bytes,
+                warp_mma=warp_mma,
             )
-            for width, token_tiles, shapes in _SHAPES
+            for warp_mma, table in enumerate((_SHAPES, _WARP_MMA_SHAPES))
+            for width, token_tiles, shapes in table
             for tile_m in token_tiles
             for tile_n, tile_k, warpgroups, teams in shapes
-            for scales_sums in ((0, 1) if width is NIBBLES and tile_m <= 24 else (0,))
+            for scales_sums in ((0, 1) if width in (NIBBLES, WIDENED_BYTES) and tile_m <= 24 else (0,))
         ]
 
     @property

@@ -152,6 +152,11 @@ class WideningMainloop(Mainloop):
         sets = tile.strips + (problem.scaling is Scaling.BLOCK)
         return sets * tile.strip_sums + _FRAGMENT_REGISTERS + 8
 
+    def hopper_objections(self, problem: Problem, tile: HopperTile) -> Iterator[str]:
+        yield from super().hopper_objections(problem, tile)
+        if tile.scales_sums:
+            yield "another kernel is the same, for weights that lie in rows"
+
 
 class BlobMainloop(Mainloop):
     """Weights that are packed in blobs, and unpacked in registers to the tokens' type."""
@@ -190,7 +195,7 @@ class BlobMainloop(Mainloop):
 class NibbleMainloop(BlobMainloop):
     layouts = dict.fromkeys(("int4", "int4_for_fp8"), (Element.U4,))
     layouts |= dict.fromkeys(("nvfp4", "mxfp4"), (Element.E2M1,))
-    width, fitted_layouts = NIBBLES, ("int4",)
+    width, fitted_layouts = NIBBLES, ("int4", "nvfp4", "mxfp4")
 
 
 class ByteMainloop(BlobMainloop):
@@ -204,7 +209,7 @@ class W4A8Mainloop(BlobMainloop):
 
     def hopper_registers(self, problem: Problem, tile: HopperTile) -> int:
         sums = (tile.strips + 1) * tile.strip_sums
-        return sums + _FRAGMENT_REGISTERS + _row_scale_registers(tile)
+        return sums + _FRAGMENT_REGISTERS + 8 + _row_scale_registers(tile)
 
     def hopper_objections(self, problem: Problem, tile: HopperTile) -> Iterator[str]:
         yield from super().hopper_objections(problem, tile._replace(scales_sums=1))

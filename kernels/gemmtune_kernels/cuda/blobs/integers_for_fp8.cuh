@@ -4,6 +4,7 @@
 // k = 4q + j: row g in its low nibble, and row g + 8 in its high one.
 #pragma once
 #include "blobs/integers.cuh"
+#include "ptx/control.cuh"
 
 template <bool kFp8Tokens, int kGroupSize>
 struct BlobForFp8;
@@ -13,14 +14,13 @@ struct BlobForFp8<true, kGroupSize> : IntegerBlob<Element::kBf16, 4, kGroupSize>
   // The bytes from 0 to 15, read as e4m3, are those numbers over this.
   static constexpr float kProductScale = 0x1p9f;
 
-  // Code minus zero point for one row and step, as four e4m3. Each byte is subtracted both ways
-  // from 128, so that none borrows, and then keeps the way that did not fall below that.
+  // Code minus zero point for one row and step, as four e4m3. A byte of `signs` starts from 128, so
+  // that it never borrows, and keeps its top bit unless the code is the greater.
   static DEVICE u32 unpack_row(u32 word, u16 zeros, int row_half) {
     const u32 codes = word >> 4 * row_half & 0x0F0F0F0F;
     const u32 zero = __byte_perm(zeros, 0, row_half * 0x1111);
-    const u32 above = codes + (0x80808080 - zero), below = (0x80808080 + zero) - codes;
-    const u32 magnitude_of_above = ptx::byte_signs(above) & 0x7F7F7F7F;
-    return (above & magnitude_of_above) | (below & ~magnitude_of_above);
+    const u32 signs = ptx::opaque(0x80808080 + zero) - codes;
+    return ptx::and_or(signs, 0x80808080, ptx::byte_distances(codes, zero));
   }
 };
 

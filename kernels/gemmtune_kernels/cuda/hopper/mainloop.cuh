@@ -81,6 +81,8 @@ DEVICE void clear(Sum (&sums)[kStrips][kMmaN / 2]) {
 
 #if TOKEN_BITS == 8 && WEIGHT_BITS == 4
 #include "hopper/mainloop_w4a8.cuh"
+#elif WARP_MMA
+#include "hopper/mainloop_warp_mma.cuh"
 #elif TOKEN_BITS > WEIGHT_BITS
 #include "hopper/mainloop_unpacking.cuh"
 #elif TOKEN_BITS == 8 && !INTEGER_SUMS

@@ -63,10 +63,7 @@ DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback 
       pin_all(group_sums);
       if (last && !kInBlobs) __syncwarp();  // Rows stay in the stage until they are unpacked.
       if (last) Ring::release(ring.stage());
-#pragma unroll
-      for (int i = 0; i < kMmaN / 2; ++i) {
-        sums[0][i] = fmaf(group_sums[i], weights[b].scale(i / 2 % 2), sums[0][i]);
-      }
+      add_scaled(sums[0], group_sums, weights[b].scales());
     }
   }
   on_issued();

@@ -2,7 +2,7 @@
 //
 //   load(ring, tile_strip, block)   the stage must be full
 //   unpack(half, fragments)         64 k, scaled unless `kScalesSums`
-//   scale(row_half)                 what the sums then need
+//   scales()                        what the sums then need
 #pragma once
 #include "hopper/ring.cuh"
 #include "widen.cuh"
@@ -22,6 +22,15 @@ DEVICE void issue(float (&sums)[kMmaN / 2], Fragments& weights, Operand tokens, 
     ptx::wgmma<kTypeA>(sums, weights[i], descriptor, add || i);
   }
   ptx::wgmma_commit();
+}
+
+// For a thread's two rows, g and g + 8.
+using GroupScales = Vector<float, 2>;
+
+DEVICE void add_scaled(float (&sums)[kMmaN / 2], const float (&group_sums)[kMmaN / 2],
+                       GroupScales scales) {
+#pragma unroll
+  for (int i = 0; i < kMmaN / 2; ++i) sums[i] = fmaf(group_sums[i], scales[i / 2 % 2], sums[i]);
 }
 
 #if PACKING
@@ -61,7 +70,7 @@ class ThreadWeights {
 #endif
 
 #if SCALES_SUMS || TOKEN_BITS == 8
-  DEVICE float scale(int row_half) const { return parameters_[0].scale(row_half); }
+  DEVICE GroupScales scales() const { return {parameters_[0].scale(0), parameters_[0].scale(1)}; }
 #endif
 
  private:
@@ -95,7 +104,7 @@ class ThreadWeights {
     pin_all(fragments);
   }
 
-  DEVICE float scale(int row_half) const { return scales_[row_half % kScalesPerRun]; }
+  DEVICE GroupScales scales() const { return {scales_[0], scales_[kScalesPerRun - 1]}; }
 
  private:
   SharedAddress first_pair_;

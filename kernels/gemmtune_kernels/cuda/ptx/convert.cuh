@@ -81,11 +81,18 @@ DEVICE u16 pack_i8(float low, float high) {
   return u16(__byte_perm(bytes[0], bytes[1], 0x40));
 }
 
-// 0xFF in each byte whose top bit is set, and zero in the others.
-DEVICE u32 byte_signs(u32 word) {
-  u32 signs;
-  asm("prmt.b32 %0, %1, 0, 0xBA98;" : "=r"(signs) : "r"(word));
-  return signs;
+// The two low bytes, each extended by its sign to 16 bits.
+DEVICE u32 extend_signs(u32 bytes) {
+  u32 pair;
+  asm("prmt.b32 %0, %1, 0, 0x9180;" : "=r"(pair) : "r"(bytes));
+  return pair;
+}
+
+// |a - b| in each unsigned byte.
+DEVICE u32 byte_distances(u32 a, u32 b) {
+  u32 distances;
+  asm("vabsdiff4.u32.u32.u32 %0, %1, %2, %3;" : "=r"(distances) : "r"(a), "r"(b), "r"(0));
+  return distances;
 }
 
 }  // namespace ptx

@@ -46,6 +46,17 @@ inline u16 pack_i8(float low, float high) {
   return byte(low) | byte(high) << 8;
 }
 
-inline u32 byte_signs(u32 word) { return (word >> 7 & 0x01010101) * 0xFF; }
+inline u32 extend_signs(u32 bytes) {
+  return u16(static_cast<signed char>(bytes)) | u32(static_cast<signed char>(bytes >> 8)) << 16;
+}
+
+inline u32 byte_distances(u32 a, u32 b) {
+  u32 distances = 0;
+  for (int shift = 0; shift < 32; shift += 8) {
+    const u32 one = a >> shift & 0xFF, other = b >> shift & 0xFF;
+    distances |= (one > other ? one - other : other - one) << shift;
+  }
+  return distances;
+}
 
 }  // namespace ptx
