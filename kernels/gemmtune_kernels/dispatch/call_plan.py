@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from gemmtune_kernels.backends.prepared import Mover, PreparedKernel
+from gemmtune_kernels.backends.prepared import PreparedKernel
 from gemmtune_kernels.dispatch import signature
 from gemmtune_kernels.dispatch.arguments import (
     Array,
@@ -34,6 +34,9 @@ from gemmtune_kernels.values.rounding import round_up
 
 CallMover = Callable[[Place, int, int, int], BoundLaunch]
 """Gives a call's launches for x's place, the addresses of out and the scratch, and a stream."""
+
+_STARTS_BEHIND_PROLOGUE = True
+"""A prologue lets the GEMM start only once all earlier work has ended, and writes no weight."""
 
 
 class CallPlan:
@@ -105,16 +108,19 @@ class CallPlan:
             operands.beta = extras.beta
         if isinstance(prologue, Reorderer):
             return self._after_reordering(kernel, operands, prologue, self._at(weight.column_order))
+        if quantiser:
+            return self._after_quantising(kernel, operands, quantiser, self._at(weight.input_scale))
         move = kernel.mover(operands, self._pdl)
         if isinstance(x, Fp8Activations):
             return lambda x_place, *rest: move(*x_place, *rest)
-        if quantiser:
-            return self._after_quantising(move, quantiser, self._at(weight.input_scale))
         return lambda x_at, *rest: move(x_at, 0, *rest)
 
-    def _after_quantising(self, move: Mover, quantiser: Quantiser, input_scale: int) -> CallMover:
+    def _after_quantising(
+        self, kernel: PreparedKernel, operands: Operands, quantiser: Quantiser, input_scale: int
+    ) -> CallMover:
         """The scratch memory holds the quantised tokens, their scales, and then the workspace."""
         scales_offset, pdl = quantiser.scales_in(0).address, self._pdl
+        move = kernel.mover(operands, _STARTS_BEHIND_PROLOGUE)
 
         def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
             scales, workspace = scratch + scales_offset, scratch + quantiser.scratch_bytes
@@ -127,12 +133,12 @@ class CallPlan:
         self, kernel: PreparedKernel, operands: Operands, reorderer: Reorderer, order: int
     ) -> CallMover:
         """The scratch memory holds the reordered tokens, and then the workspace."""
-        source = operands.a
-        operands.a = source._replace(address=0, indices=0, rows=self._m)
-        move = kernel.mover(operands, True)  # Only the tokens can have changed since it began.
+        source, pdl = operands.a, self._pdl
+        operands.a = source._replace(indices=0, rows=self._m)
+        move = kernel.mover(operands, _STARTS_BEHIND_PROLOGUE)
 
         def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
-            reorder = reorderer.bind(source._replace(address=x), scratch, order, stream)
+            reorder = reorderer.bind(source._replace(address=x), scratch, order, stream, pdl)
             return _in_turn(
                 reorder, move(scratch, 0, out, scratch + reorderer.scratch_bytes, stream)
             )

@@ -16,7 +16,7 @@ from gemmtune_kernels.formats.scaled import K_MULTIPLE, parse_scaling
 from gemmtune_kernels.formats.weight import ActivationScheme, Weight
 from gemmtune_kernels.runtime import devices
 from gemmtune_kernels.runtime.arrays import ArrayView, framework_of, packed_copy, view_of
-from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
+from gemmtune_kernels.runtime.auxiliary import Prologue
 from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry
 from gemmtune_kernels.values.arguments import ScaleParam
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, SCALED_ELEMENTS, Element
@@ -131,10 +131,10 @@ def quantise(x: Array, scheme: ActivationScheme, input_scale: Array, pdl: bool) 
 
 
 @cache
-def quantising_kernel(element: Element, code: Element, scaling: Scaling | None) -> AuxiliaryKernel:
+def quantising_kernel(element: Element, code: Element, scaling: Scaling | None) -> Prologue:
     symbol = "quantise_blocks" if scaling is Scaling.BLOCK else "quantise_rows"
     defines = (("CODE", list(Element).index(code)), ("ELEMENT", list(Element).index(element)))
-    return AuxiliaryKernel(KernelSource("ops/quantise.cu", symbol, defines), f"{_ARGUMENTS.size}s")
+    return Prologue(KernelSource("ops/quantise.cu", symbol, defines), f"{_ARGUMENTS.size}s")
 
 
 def _require_quantisable(x: ArrayView) -> None:

@@ -4,7 +4,7 @@ import struct
 from dataclasses import replace
 
 from gemmtune_kernels.dispatch.quantiser import SCRATCH_ALIGNMENT_BYTES
-from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
+from gemmtune_kernels.runtime.auxiliary import Prologue
 from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry
 from gemmtune_kernels.values.arguments import MatrixParam
 from gemmtune_kernels.values.layout import MatrixLayout
@@ -14,7 +14,7 @@ from gemmtune_kernels.values.rounding import ceil_div, round_up
 _ARGUMENTS = struct.Struct("<QqQQQQ4i")
 _RUN, _THREADS = 8, 128
 
-REORDER = AuxiliaryKernel(KernelSource("ops/reorder.cu", "reorder"), f"{_ARGUMENTS.size}s")
+REORDER = Prologue(KernelSource("ops/reorder.cu", "reorder"), f"{_ARGUMENTS.size}s")
 
 
 def reordered(tokens: MatrixLayout) -> MatrixLayout:
@@ -34,11 +34,11 @@ class Reorderer:
         out_bytes = 2 * tokens.rows * reordered(tokens).stride
         self.scratch_bytes = round_up(out_bytes, SCRATCH_ALIGNMENT_BYTES)
 
-    def bind(self, x: MatrixParam, out: int, order: int, stream: int) -> BoundLaunch:
-        """`out` and `order` are addresses. It never starts early, so what follows it always may."""
+    def bind(self, x: MatrixParam, out: int, order: int, stream: int, pdl: bool) -> BoundLaunch:
+        """`out` and `order` are addresses."""
         tokens = self._tokens
         arguments = _ARGUMENTS.pack(
             *(x.address, tokens.stride, out, order, x.offsets, x.indices),
             *(tokens.rows, tokens.cols, tokens.num, x.rows),
         )
-        return self.kernel.bind(self._ordinal, stream, self._geometry, arguments, pdl=False)
+        return self.kernel.bind(self._ordinal, stream, self._geometry, arguments, pdl=pdl)

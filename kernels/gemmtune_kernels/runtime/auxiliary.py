@@ -2,10 +2,10 @@
 
 import re
 import struct
-from functools import cache, partial
+from functools import cache
 
 from gemmtune_kernels.runtime import functions
-from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry
+from gemmtune_kernels.runtime.functions import BoundLaunch, Function, Geometry
 from gemmtune_kernels.values.plan import KernelSource
 
 
@@ -16,7 +16,7 @@ class AuxiliaryKernel:
         self.source = source
         codes = re.findall(r"\d*\D", signature.replace("P", "Q"))
         self._layouts = [struct.Struct(f"<{code}") for code in codes]
-        self._function = cache(partial(functions.load, source))  # A source is slow to hash.
+        self._function = cache(self._loaded)  # A source is slow to hash.
 
     def is_loaded(self, ordinal: int) -> bool:
         return functions.is_loaded(self.source, ordinal)
@@ -45,3 +45,18 @@ class AuxiliaryKernel:
             each.pack(value) for each, value in zip(self._layouts, arguments, strict=True)
         ]
         return self._function(ordinal).bind(parameters, geometry, stream, pdl)
+
+    def _loaded(self, ordinal: int) -> Function:
+        return functions.load(self.source, ordinal)
+
+
+class Prologue(AuxiliaryKernel):
+    """A kernel beside which a GEMM starts.
+
+    An SM must drain before it can divide its memory anew, so this one divides it as a GEMM does.
+    """
+
+    def _loaded(self, ordinal: int) -> Function:
+        function = super()._loaded(ordinal)
+        function.prefer_shared_memory()
+        return function

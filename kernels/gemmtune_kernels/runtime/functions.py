@@ -35,6 +35,12 @@ class Function:
         self._launch_kernel = bindings().cuLaunchKernelEx
         self._has_pdl = gpu_info(ordinal).device_class.has_pdl
 
+    def prefer_shared_memory(self) -> None:
+        """Have the SMs that run it give all that they can to shared memory, rather than to L1."""
+        carveout = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        with self._context.entered():
+            call("cuFuncSetAttribute", self.handle, carveout, 100)
+
     def bind(
         self, parameters: Sequence[bytes], geometry: Geometry, stream: int, pdl: bool
     ) -> BoundLaunch:

@@ -27,18 +27,21 @@ DEVICE int group_of(const ReorderArgs& args, int row) {
 extern "C" __global__ void reorder(const __grid_constant__ ReorderArgs args) {
   const u32 runs = ceil_div(args.k, kRun), blocks_per_row = ceil_div(runs, blockDim.x);
   const u32 row = blockIdx.x / blocks_per_row;
-  const u32 run = blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x;
+  const u32 run = blockIdx.x % blocks_per_row * blockDim.x + threadIdx.x, last = args.k - 1;
+
+  // The order is part of the weight, so it may be read early. The offsets may not.
+  if (args.offsets) ptx::wait_for_previous_kernel();
+  const int* order = args.order + i64(group_of(args, row)) * args.k;
+  u32 columns[kRun];
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) columns[i] = order[min(run * kRun + i, last)];
   ptx::wait_for_previous_kernel();
   if (run >= runs) return;
 
   const u32 source_row = args.indices ? min(u32(args.indices[row]), args.source_rows - 1u) : row;
   const u16* source = args.x + source_row * args.x_stride;
-  const int* order = args.order + i64(group_of(args, row)) * args.k;
-  const u32 last = args.k - 1;
   Vector<u16, kRun> values;
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    values[i] = source[min(u32(order[min(run * kRun + i, last)]), last)];
-  }
+  for (int i = 0; i < kRun; ++i) values[i] = source[min(columns[i], last)];
   reinterpret_cast<decltype(values)*>(args.out)[i64(row) * runs + run] = values;
 }
