@@ -40,8 +40,8 @@ Timings = dict[LaunchSpec, Timing]
 _HEAT = _SPRINT = IterationCount(3)
 _HEAT_MARGIN, _FINAL_MARGIN = 0.08, 0.03
 _FINAL_PRECISION = 0.003
-_HEAVY_ROWS = 512
-"""With this many rows to each weight matrix, tensor cores draw all the power there is."""
+_HEAVY_ROWS = 128
+"""From this many rows to each weight matrix, a large layer draws all the power there is."""
 _ADMISSION_SHARE = 0.4
 """Of a time budget, after which no more candidates are let in. Racing them takes the rest."""
 

@@ -7,7 +7,7 @@ from gemmtune_kernels.values.device import DeviceClass
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
 
 # Least squares on the relative error, over 48 bf16 races of an H100: Llama's layers at m ≤ 4096.
-_LAUNCH_US = 3.36
+LAUNCH_US = 3.36
 _MEMORY_FACTOR = 1.18
 _ARITHMETIC_FACTOR = 1.35
 
@@ -31,4 +31,4 @@ def cublas_us(problem: Problem, device: DeviceClass, matrices_read: float = 1) -
         _ARITHMETIC_FACTOR * arithmetic_us(problem, device) * (1 + idle_rows / problem.m),
     )
     strain = sum(time_us**BOTTLENECK_SHARPNESS for time_us in bottlenecks_us)
-    return float(_LAUNCH_US + strain ** (1 / BOTTLENECK_SHARPNESS))
+    return float(LAUNCH_US + strain ** (1 / BOTTLENECK_SHARPNESS))

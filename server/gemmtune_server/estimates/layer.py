@@ -14,7 +14,8 @@ from gemmtune_kernels.values.device import DeviceClass
 from gemmtune_kernels.values.errors import InfeasibleSpec
 from gemmtune_kernels.values.layout import MAX_ALIGNMENT_BYTES
 from gemmtune_kernels.values.rounding import ceil_div
-from gemmtune_server.estimates.cublas import cublas_us, in_16_bits
+from gemmtune_server.estimates.cublas import LAUNCH_US, cublas_us, in_16_bits
+from gemmtune_server.estimates.power import power_floor_us
 from gemmtune_server.roofline import floor_us, matrices_read_in_race
 from gemmtune_server.workloads import ModelLayer
 
@@ -60,7 +61,8 @@ def estimate_layer(layer: ModelLayer, tokens: int, index: KernelIndex) -> LayerE
         raise InfeasibleSpec(f"{layer.name}: {error}") from None
     # A race and the cost model route rows in ways of their own, which reach fewer experts.
     assumed = groups_in_use if tuned.basis is Basis.ESTIMATED else matrices_read_in_race
-    tuned = tuned._replace(us=tuned.us * (floor / floor_us(own_rows, device, assumed(own_rows))))
+    growth = floor / floor_us(own_rows, device, assumed(own_rows))
+    tuned = tuned._replace(us=tuned.us + max(tuned.us - LAUNCH_US, 0) * (growth - 1))
     baseline = _baseline(in_16_bits(own_rows), index, matrices_read)
     return LayerEstimate(layer, problem, baseline, tuned, floor)
 
@@ -104,7 +106,8 @@ def _baseline(plain: Problem, index: KernelIndex, matrices_read: float) -> Time:
     for best in () if plain.groups else index.bests(plain.key, plain.m):
         if best.baseline_us:
             return Time(best.baseline_us, Basis.MEASURED)
-    return Time(cublas_us(plain, index.device, matrices_read), Basis.ESTIMATED)
+    burst_us = cublas_us(plain, index.device, matrices_read)
+    return Time(max(burst_us, power_floor_us(plain, index.device)), Basis.ESTIMATED)
 
 
 @lru_cache(maxsize=8192)
@@ -119,4 +122,4 @@ def _modelled_us(problem: Problem, device: DeviceClass) -> float:
         times_us.append(cublas_us(problem, device))
     if not (times_us or candidates):
         context.estimate()  # It raises, and says why nothing can run the problem.
-    return min(times_us or [us for _, us in candidates])
+    return max(min(times_us or [us for _, us in candidates]), power_floor_us(problem, device))

@@ -8,7 +8,9 @@ from gemmtune_kernels.backends.cublaslt.backend import DEFAULT_SPEC
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.search.recording import Recording
 from gemmtune_kernels.search.replay import RECORDINGS
-from gemmtune_server.estimates.cublas import cublas_us, in_16_bits
+from gemmtune_kernels.values.device import CATALOGUE
+from gemmtune_server.estimates.cublas import LAUNCH_US, cublas_us, in_16_bits
+from gemmtune_server.estimates.power import power_floor_us
 from gemmtune_server.store import pins
 from gemmtune_server.store.database import Database
 from tests.server.samples import H100, record
@@ -180,3 +182,19 @@ def test_what_the_totals_leave_out_is_named(gemmtune, model, sqlite_url, command
     lacking = {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*o_proj": {"bits": 3}}}
     folder = model(LLAMA | {"tie_word_embeddings": True, "quantization_config": lacking})
     assert "totals of llama leave out self_attn.o_proj, lm_head\n" in gemmtune(line, folder).err
+
+
+def test_no_modelled_time_beats_what_the_power_cap_allows(gemmtune, model):
+    step = gemmtune("estimate --device h200 --m 256 --json", model()).json["steps"][0]
+    down, h200 = DOWN.with_m(256), CATALOGUE["h200"]
+    floor_us = power_floor_us(down, h200)
+    assert cublas_us(down, h200) < floor_us  # So a burst is faster.
+    assert down_proj(step)["baseline_us"] == down_proj(step)["tuned_us"] == pytest.approx(floor_us)
+
+
+def test_more_experts_than_a_race_reached_add_no_launches(gemmtune, model, sqlite_url):
+    with Database.open(sqlite_url) as database:
+        record(database, Problem(2, 4096, 14336, groups=8), time_us=LAUNCH_US)
+    line = f"estimate --device h100 --m 1 --json --db {sqlite_url}"
+    layer = down_proj(gemmtune(line, model(MIXTRAL)).json["steps"][0])
+    assert (layer["source"], layer["tuned_us"]) == ("measured", pytest.approx(LAUNCH_US))
