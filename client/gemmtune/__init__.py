@@ -42,7 +42,7 @@ from gemmtune_kernels.formats.dense import DenseWeight
 from gemmtune_kernels.formats.format import Format, WeightDesc
 from gemmtune_kernels.formats.fp8 import Fp8Weight
 from gemmtune_kernels.formats.fp8_activations import Fp8Activations
-from gemmtune_kernels.formats.gating import interleave_gate_up
+from gemmtune_kernels.formats.gating import fold_column_order, interleave_gate_up
 from gemmtune_kernels.formats.int8 import Int8Weight
 from gemmtune_kernels.formats.mxfp4 import Mxfp4Weight
 from gemmtune_kernels.formats.nvfp4 import Nvfp4Weight
@@ -160,6 +160,7 @@ __all__ = [
     "W8A16Weight",
     "WeightDesc",
     "WeightTable",
+    "fold_column_order",
     "from_awq",
     "from_compressed_tensors",
     "from_fp8",

@@ -60,6 +60,25 @@ def test_each_expert_has_its_own_order(device):
     assert_close(frozen_client().grouped_linear(x[indices], w, offsets), expected)
 
 
+@pytest.mark.parametrize("experts", [(), (3,)])
+def test_the_gate_before_can_give_its_outputs_in_order(device, experts):
+    gate_up = reordered(weights(*experts, 2 * 128, 256)).as_gate_up("interleaved")
+    gate_up = gate_up.with_bias(random(*experts, 2 * 128))
+    down, x, client = reordered(weights(*experts, N, 128)), random(5, 256), frozen_client()
+
+    def feed_forward(gate_up, down):
+        if not experts:
+            return client.linear(client.linear(x, gate_up, epilogue="gated_silu"), down)
+        topk_ids = torch.arange(10, dtype=torch.int32).view(5, 2) % 3
+        return client.prepare_experts(gate_up, down)(x, topk_ids, torch.ones(5, 2))
+
+    folded = gemmtune.fold_column_order(gate_up, down)
+    assert folded[1].column_order is None
+    assert torch.equal(feed_forward(*folded), feed_forward(gate_up, down))
+    assert not torch.equal(feed_forward(gate_up, folded[1]), feed_forward(gate_up, down))
+    assert gemmtune.fold_column_order(*folded) == folded
+
+
 def test_a_compiled_graph_keeps_the_order(device):
     w, x = reordered(weights(N, 256)), random(3, 256)
     layer = frozen_client().prepare(w)

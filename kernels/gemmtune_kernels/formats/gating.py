@@ -1,9 +1,11 @@
 """One weight for a gated layer, so that one GEMM gives silu(x·gate) × (x·up)."""
 
+from dataclasses import replace
 from typing import Any
 
 from gemmtune_kernels.formats.biases import interleaved_bias
 from gemmtune_kernels.formats.dense import DenseWeight
+from gemmtune_kernels.formats.integer_weight import IntegerWeight
 from gemmtune_kernels.formats.matrices import interleaved, require_array, type_name
 from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
 from gemmtune_kernels.formats.workbench import workbench
@@ -50,6 +52,32 @@ def interleave_gate_up(gate: Any, up: Any, *, axis: int | None = None) -> Any:
     if not is_weight:
         return both
     return DenseWeight(both, GateUp.INTERLEAVED, bias=interleaved_bias(*biases))
+
+
+def fold_column_order(gate_up: Weight, down: Weight) -> tuple[Weight, Weight]:
+    """The same feed-forward, with no launch between its two GEMMs to reorder the values.
+
+    If `down` is in activation order, the rows of `gate_up` are repacked to give their outputs in
+    that order. Only `down` can then read them. Any other pair is returned as it is.
+    """
+    if not (
+        isinstance(gate_up, IntegerWeight)
+        and isinstance(down, IntegerWeight)
+        and down.column_order is not None
+        and not down.activation_scheme  # Without its order, it would quantise its tokens.
+        and gate_up.gate_up
+        and (gate_up.groups, gate_up.n) == (down.groups, 2 * down.k)
+    ):
+        return gate_up, down
+    with workbench(gate_up.data) as bench:
+        runs, in_run = divmod(bench.take(down.column_order), GATE_INTERLEAVE)
+        gate_rows = runs * 2 * GATE_INTERLEAVE + in_run
+        rows = interleaved(gate_rows, gate_rows + GATE_INTERLEAVE, GATE_INTERLEAVE, -1)
+        folded = gate_up.with_rows(bench.give(rows))
+        if (bias := gate_up.bias) is not None:
+            moved = bench.xp.take_along_axis(bench.take(bias), rows, axis=-1)
+            folded = folded.with_bias(bench.give(moved, bias.dtype))
+    return folded, replace(down, column_order=None)
 
 
 def alternating_in_runs(array: Any, axis: int) -> Any:

@@ -200,6 +200,21 @@ class IntegerWeight(PackedWeight):
                     raise InvalidProblem("gate and up must have their columns in the same order")
         return super().interleaved_with(up)
 
+    def with_rows(self, rows: Any) -> Self:
+        """The weight whose row i is this one's `rows[..., i]`, for each expert. It has no bias."""
+        with workbench(self.data) as bench:
+            layout, stack = self.format.byte_layout(self.group_size), bench.take(self.data)
+            matrices = [  # One at a time, since unpacking takes several times the memory.
+                layout.pack(*(part[order] for part in layout.unpack(data, self.n, self.k)))
+                for data, order in zip(
+                    stack.reshape(-1, stack.shape[-1]),
+                    bench.take(rows).reshape(-1, self.n),
+                    strict=True,
+                )
+            ]
+            data = bench.give(bench.xp.stack(matrices).reshape(stack.shape))
+        return self._replace(data=data, bias=None)
+
     def header(self) -> tuple[int, ...]:
         """A last field is added for activation order."""
         sizes = (self.n, self.k, self.group_size)
