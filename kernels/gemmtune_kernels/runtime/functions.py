@@ -37,7 +37,8 @@ class Function:
 
     def prefer_shared_memory(self) -> None:
         """Have the SMs that run it give all that they can to shared memory, rather than to L1."""
-        carveout = bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        names = bindings().CUfunction_attribute
+        carveout = names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
         with self._context.entered():
             call("cuFuncSetAttribute", self.handle, carveout, 100)
 

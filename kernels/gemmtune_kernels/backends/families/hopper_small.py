@@ -77,7 +77,7 @@ class HopperSmall(HopperKernel):
             for width, token_tiles, shapes in table
             for tile_m in token_tiles
             for tile_n, tile_k, warpgroups, teams in shapes
-            for scales_sums in ((0, 1) if width in (NIBBLES, WIDENED_BYTES) and tile_m <= 24 else (0,))
+            for scales_sums in ((0, 1) if width.is_unpacked and tile_m <= 24 else (0,))
         ]
 
     @property

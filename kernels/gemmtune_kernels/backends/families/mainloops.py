@@ -27,6 +27,11 @@ class Width(NamedTuple):
     def least_tile_k(self) -> int:
         return 64 if self.weight_bits == 16 else 128
 
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether the weights pass through registers, to be made as wide as the tokens."""
+        return self.weight_bits < 8 or bool(self.unpacks_bytes)
+
     def __str__(self) -> str:
         tokens = f" with {16 if self.unpacks_bytes else 8}-bit activations"
         return f"{self.weight_bits}-bit weights" + (tokens if self.weight_bits == 8 else "")
