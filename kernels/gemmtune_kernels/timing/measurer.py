@@ -71,6 +71,7 @@ class Measurer:
                 except GemmtuneError as error:
                     failures[number] = _failed(error)
             self._race(list(graphs.values()))
+            stream.synchronize()
         return [
             failures.get(number) or Measurement(tuple(graphs[number].samples_us))
             for number in range(len(specs))
@@ -109,6 +110,8 @@ class Measurer:
             # The whole round is queued at once. The first lead-in lets the host get ahead.
             for place, graph in enumerate(graphs):
                 graph.queue_sample(lead_in=place == 0 or graph.last_us < _SETTLED_US)
+            if graphs[-1].last_us < _SETTLED_US:
+                graphs[-1].replay()  # A rest after each short round would ease the power cap.
             for graph in graphs:
                 graph.collect_sample()
             elapsed_s = time.perf_counter() - started

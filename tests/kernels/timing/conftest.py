@@ -25,6 +25,9 @@ class FakeStream(nullcontext):
         else:
             self.captured.append((name, duration_us))
 
+    def synchronize(self):
+        self.log.append("drain")
+
     def begin_capture(self):
         self.captured = []
 

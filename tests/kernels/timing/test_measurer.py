@@ -40,8 +40,13 @@ def test_rounds_are_interleaved_in_changing_order_over_whole_rotations(stream, l
 def test_a_round_is_queued_whole_behind_a_lead_in_before_any_wait(stream, launch):
     Measurer(IterationCount(2)).measure([5000, 6000, 7000], launch)
     kinds = [entry if isinstance(entry, str) else "launch" for entry in stream.log]
-    last_round = ["launch", *["event", "launch", "event"] * 3, *["wait"] * 3]
+    last_round = ["launch", *["event", "launch", "event"] * 3, *["wait"] * 3, "drain"]
     assert kinds[-len(last_round) - 1 :] == ["wait", *last_round]
+
+
+def test_the_gpu_is_kept_busy_while_a_short_round_is_read(stream, launch):
+    Measurer(IterationCount(2)).measure([300], launch)
+    assert stream.log[-4:] == ["event", (300, 0), "wait", "drain"]
 
 
 @pytest.mark.parametrize("good_launches", [0, 1], ids=["alone", "in capture"])
