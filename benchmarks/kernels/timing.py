@@ -1,5 +1,6 @@
 """Checks contenders, and races them as CUDA graphs."""
 
+import gc
 import math
 import random
 import statistics
@@ -49,12 +50,14 @@ def capture(contender: Contender) -> Graph:
     *earlier, last = [*copies] * rotations
 
     graph = torch.cuda.CUDAGraph()
+    gc.disable()  # Freeing a dead graph would spoil the capture.
     graph.capture_begin(capture_error_mode="thread_local")
     try:
         for weights in earlier:
             launch(weights)
         output = launch(last)
     finally:
+        gc.enable()
         graph.capture_end()
 
     if contender.expected is not None:
