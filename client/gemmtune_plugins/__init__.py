@@ -20,3 +20,13 @@ def vllm() -> None:
         from gemmtune.vllm import install
 
         install()
+
+
+def sglang() -> None:
+    try:
+        if is_enabled():
+            from gemmtune.sglang import install
+
+            install()
+    except Exception as error:  # SGLang would only log it, and serve without us.
+        raise SystemExit(str(error)) from error

@@ -32,6 +32,7 @@ from gemmtune._engines import repacking
 from gemmtune._engines.gates import find_gates
 from gemmtune._engines.graphs import count_replays
 from gemmtune._engines.results import Ranks, agreed_results
+from gemmtune._engines.servers import VLLM
 from gemmtune._engines.takeover import DRAFTER, Batches, Takeover
 
 nn = torch.nn
@@ -46,7 +47,7 @@ def own_folder(monkeypatch, tmp_path):
 
 
 def take(weight, batches=Batches((1, 4), 40), name="layer", bias=None):  # noqa: B008
-    takeover, taken = Takeover(agreed_results(H100, ALONE), 0), []
+    takeover, taken = Takeover(VLLM, agreed_results(H100, ALONE), 0), []
     takeover.attempt(
         name,
         lambda: taken.append(takeover.linear(name, weight, bias, None, torch.bfloat16, batches)),
@@ -57,7 +58,7 @@ def take(weight, batches=Batches((1, 4), 40), name="layer", bias=None):  # noqa:
 def test_a_plug_in_that_is_off_imports_nothing():
     script = (
         "import sys; before = set(sys.modules); import gemmtune_plugins; gemmtune_plugins.vllm(); "
-        "print(sorted(set(sys.modules) - before))"
+        "gemmtune_plugins.sglang(); print(sorted(set(sys.modules) - before))"
     )
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.strip() == "['gemmtune_plugins']"
@@ -193,7 +194,7 @@ def test_a_service_hears_of_the_problems_that_keep_a_layer_from_being_taken(
 
 
 def test_mxfp4_in_an_fp16_model_is_left(fake_gpu):
-    takeover, w = Takeover(agreed_results(H100, ALONE), 0), weights(64, 256)
+    takeover, w = Takeover(VLLM, agreed_results(H100, ALONE), 0), weights(64, 256)
     layer = ("layer", gemmtune.Mxfp4Weight.quantise(w), None, None, torch.float16, Batches((), 4))
     takeover.attempt("layer", lambda: takeover.linear(*layer))
     assert "fp16" in takeover.report.left["layer"]

@@ -24,11 +24,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from gemmtune_kernels import backends
-from gemmtune_kernels.backends.families import cost
-from gemmtune_kernels.values.device import CATALOGUE
-from tests.client.fake_gpu import FakeGpu
 from tests.serving import cpu_kernels, engine
+from tests.serving.serving_gpu import ServingGpu, live_bytes
 
 _OPTIONS = {
     "skip_tokenizer_init": True,
@@ -44,18 +41,10 @@ class Rank:
         os.environ.update(environment)
         self._rank, self._rendezvous = rank, rendezvous
         self._patches = pytest.MonkeyPatch()
-        self._gpu = FakeGpu(self._patches)
-        self._gpu.device = CATALOGUE[card]
-        self._patches.setattr(backends, "compile_later", self._compile_at_once)
-        self._patches.setattr(cost, "is_fitted", lambda problem: True)  # As if all were tuned.
+        self._gpu = ServingGpu(self._patches, card)
         self._log = []
         # Not as a handler, which vLLM drops when it configures its logging.
         logging.getLogger("vllm.gemmtune").addFilter(lambda record: not self._log.append(record))
-
-    def _compile_at_once(self, *kernel):
-        compiled = self._gpu._compile_later(*kernel)
-        self._gpu.finish_compiling()
-        return compiled
 
     def remove(self, dotted_name):
         self._patches.delattr(dotted_name)
@@ -72,7 +61,7 @@ class Rank:
         self._worker = WorkerWrapperBase(self._rank)
         self._worker.init_worker([arguments] * config.parallel_config.world_size)
         self._worker.init_device()
-        self._bytes_before = _live_bytes()
+        self._bytes_before = live_bytes()
         self._worker.load_model()
         self._model = self._worker.get_model()
         self._gpu.waited_for.clear()
@@ -136,7 +125,7 @@ class Rank:
         return len(self._gpu.waited_for)
 
     def loaded_bytes(self):
-        return _live_bytes() - self._bytes_before
+        return live_bytes() - self._bytes_before
 
     def graphs_traced(self):
         return compilation_counter.num_graphs_seen
@@ -146,14 +135,6 @@ class Rank:
 
     def imported(self):
         return set(sys.modules)
-
-
-def _live_bytes():
-    """Of every tensor in the process, whoever holds it."""
-    gc.collect()
-    tensors = (each for each in gc.get_objects() if issubclass(type(each), torch.Tensor))
-    storages = (tensor.untyped_storage() for tensor in tensors if not tensor.is_meta)
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
 gc.freeze()  # Collections need not walk through all that vLLM imports.

@@ -1,21 +1,6 @@
-"""`python -m tests.serving.engine CHECKPOINT ANSWERS MODE` serves some prompts in a whole vLLM.
+"""`python -m tests.serving.engine CHECKPOINT ANSWERS MODE` serves `requests` in a whole vLLM."""
 
-There are more prompts than places, and they end at different steps. So prefill mixes with decode,
-long prompts come in chunks, and most batches are padded to a captured size.
-"""
-
-import faulthandler
-import json
-import os
-import random
-import signal
-import sys
-import time
-from pathlib import Path
-
-PROMPT_LENGTHS = (150, 9, 70, 33, 2, 101, 17, 48, 5, 21, 130, 3, 12, 60)
-CAPTURED = [1, 4, 8, 32]
-BEST_TOKENS = 20
+from tests.serving.requests import BEST_TOKENS, CAPTURED, requests, run
 
 
 def serve(folder, compiled):
@@ -34,12 +19,11 @@ def serve(folder, compiled):
         enforce_eager=not compiled,
         compilation_config={"cudagraph_capture_sizes": CAPTURED} if compiled else None,
     )
-    vocabulary = range(json.loads((folder / "config.json").read_text())["vocab_size"])
-    prompts = [random.Random(length).choices(vocabulary, k=length) for length in PROMPT_LENGTHS]
+    prompts, lengths = zip(*requests(folder), strict=True)
     settings = {"logprobs": BEST_TOKENS, "prompt_logprobs": BEST_TOKENS, "detokenize": False}
     samplings = [
-        SamplingParams(temperature=0, max_tokens=6 + 3 * number, ignore_eos=True, **settings)
-        for number in range(len(prompts))
+        SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, **settings)
+        for length in lengths
     ]
     answers = llm.generate(
         [{"prompt_token_ids": ids} for ids in prompts], samplings, use_tqdm=False
@@ -61,15 +45,5 @@ def _plain(positions):
     return [[(token, each.logprob) for token, each in best.items()] for best in positions]
 
 
-def main(folder, answers, mode):
-    faulthandler.enable()
-    faulthandler.register(signal.SIGTERM, chain=True)  # An engine that is late says where it was.
-    started = time.perf_counter()
-    served = serve(Path(folder), compiled=mode == "compiled")
-    Path(answers).write_text(json.dumps(served | {"elapsed_s": time.perf_counter() - started}))
-    sys.stdout.flush()
-    os._exit(0)  # Tearing an engine down takes seconds, and can hang.
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run(serve)

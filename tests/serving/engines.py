@@ -1,4 +1,4 @@
-"""Starts `engine` in a process of its own."""
+"""Starts an engine's module in a process of its own."""
 
 import json
 import os
@@ -10,8 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving import engine
-
 LIMIT_S = int(os.environ.get("GEMMTUNE_TEST_ENGINE_LIMIT_S", 300))
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -21,18 +19,19 @@ _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_NO_USAGE_STATS": "1",
     # Stock then takes CUTLASS and Triton for FP8 blocks, which need no minutes of nvcc.
+    "SGLANG_ENABLE_JIT_DEEPGEMM": "0",
     "VLLM_USE_DEEP_GEMM": "0",
 }
 
 
 class Engine:
-    def __init__(self, model, scratch, ours, mode):
+    def __init__(self, module, model, scratch, ours, mode):
         self._log, self._answers = scratch / "log", scratch / "answers.json"
         own = {"GEMMTUNE_ENABLE": str(int(ours)), "VLLM_CACHE_ROOT": str(scratch / "cache")}
         self._deadline = time.monotonic() + LIMIT_S
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", engine.__name__, model.folder, self._answers, mode],
+                [sys.executable, "-m", module, model.folder, self._answers, mode],
                 cwd=Path(__file__).parents[2],
                 env=os.environ | _ENVIRONMENT | own,
                 stdout=log,

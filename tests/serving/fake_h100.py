@@ -4,12 +4,7 @@ vLLM then chooses the methods and kernels that it would on that card, and loads 
 checkpoint as it would there. It changes the process for good, so pytest's own never imports it.
 """
 
-import contextlib
-import ctypes
 import os
-import subprocess
-import sys
-import tempfile
 from importlib import import_module
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -17,41 +12,13 @@ from unittest import mock
 
 import torch
 
+from tests.serving import fake_cuda
+
 _OLD_RUNNER, _NEW_RUNNER = "vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner"
 _JETSON_MARK = "/etc/nv_tegra_release"
 _GLOO_COMMUNICATOR = (
     "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 )
-
-
-def _stub_driver():
-    """vLLM's libraries link to the driver, but call it only to launch. A real card is hidden."""
-    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
-        with tempfile.NamedTemporaryFile(suffix=name) as stub:
-            link = ["g++", "-shared", f"-Wl,-soname,{name}", "-xc", os.devnull, "-o", stub.name]
-            subprocess.run(link, check=True)
-            ctypes.CDLL(stub.name)
-    sys.setdlopenflags(os.RTLD_LAZY)
-    sys.modules["humming"] = None  # It alone asks the driver about the card as a layer is made.
-
-
-def _fake_torch_cuda():
-    card = SimpleNamespace(
-        name="NVIDIA H100 80GB HBM3",
-        major=9,
-        minor=0,
-        total_memory=80 << 30,
-        multi_processor_count=132,
-        is_integrated=False,
-    )
-    torch.cuda.get_device_properties = lambda device=None: card
-    torch.cuda.Stream = torch.cuda.Event = torch.Event = torch.cuda.current_stream = mock.MagicMock
-    torch.cuda.stream = lambda stream: contextlib.nullcontext()
-    torch.cuda.set_stream = torch.Tensor.record_stream = lambda *_: None
-    torch.cuda.is_current_stream_capturing = lambda: False
-    for name in ("empty_cache", "synchronize", "max_memory_allocated"):
-        setattr(torch.accelerator, name, lambda *_: 0)
-    torch._C._accelerator_setAllocatorSettings = lambda settings: None
 
 
 def _fake_platform():
@@ -118,8 +85,8 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
     VLLM_USE_FLASHINFER_SAMPLER="0",
 )
-_stub_driver()
-_fake_torch_cuda()
+fake_cuda.stub_driver()
+fake_cuda.fake_card()
 _fake_platform()
 _prefer_pytorch_ops()
 _fake_worker()

@@ -2,23 +2,13 @@
 
 import random
 import re
-from importlib import metadata
 from typing import NamedTuple
 
-import pytest
 import torch
 
-from gemmtune.vllm._versions import KNOWN_VERSIONS
 from tests.serving.checkpoints import VOCABULARY, WRONG_ROW
 
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=37)
-
-IS_OLDEST = metadata.version("vllm") == KNOWN_VERSIONS[0]
-only_in_oldest = pytest.mark.skipif(
-    not IS_OLDEST,
-    reason="later releases lack activation order, and the model runner that can run on a CPU",
-)
-not_in_oldest = pytest.mark.skipif(IS_OLDEST, reason="only later releases have it")
 
 
 def prompt_errors(server, model, prompt=PROMPT):
@@ -75,7 +65,7 @@ def table(server):
 
 
 def left(server):
-    """Each layer that vLLM keeps, with the table's reason. Routers are its own in some releases."""
+    """Each layer that the server keeps, with the reason. Some releases of vLLM keep routers."""
     return {
         name: text
         for name, text in table(server).items()

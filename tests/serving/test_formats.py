@@ -6,13 +6,12 @@ import pytest
 
 from tests.serving.checkpoints import RECIPES, WRONG_ROW
 from tests.serving.judging import (
-    IS_OLDEST,
     assert_computes,
     left,
-    only_in_oldest,
     table,
     token_errors,
 )
+from tests.serving.releases import IS_OLDEST, only_in_oldest
 
 
 @pytest.mark.parametrize(

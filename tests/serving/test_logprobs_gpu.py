@@ -1,13 +1,9 @@
 """In a whole vLLM, our logprobs are as near to an fp32 reference as stock's are."""
 
-import contextlib
-from importlib import metadata
-
 import pytest
 
-from tests.serving.checkpoints import WRONG_ROW
-from tests.serving.engines import Engine
-from tests.serving.judging import token_errors
+from tests.serving import engine
+from tests.serving.logprobs import assert_as_near_as_stock, start_all
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -17,45 +13,9 @@ MODELS = ("moe-w4a16", "shared-fp8", "qwen2-fp8", "llama-w4a16", "qwen2-awq", "l
 
 @pytest.fixture(scope="module")
 def engines(request, checkpoint, tmp_path_factory):
-    """Stock's and ours for each selected model. All start at once, since each takes minutes."""
-    plugins = metadata.entry_points(group="vllm.general_plugins")
-    assert "gemmtune" in plugins.names, "vLLM finds the plug-in only where gemmtune is installed"
-    selected = [item for item in request.session.items if item.path == request.path]
-    with contextlib.ExitStack() as running:
-
-        def start(name, who, mode):
-            scratch = tmp_path_factory.mktemp(f"{name}-{who}", numbered=False)
-            engine = Engine(checkpoint(name), scratch, who == "ours", mode)
-            running.callback(engine.stop)
-            return engine
-
-        yield {
-            name: (start(name, "stock", "eager"), start(name, "ours", "compiled"))
-            for name in (item.callspec.params["name"] for item in selected)
-        }
+    yield from start_all("vllm.general_plugins", engine, request, checkpoint, tmp_path_factory)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logprobs_are_as_near_to_the_reference_as_stocks(name, engines, checkpoint):
-    model, (stock, ours) = checkpoint(name), engines[name]
-    answers, our_errors = ours.answers(), token_errors(model, ours.answers())
-    print(f"\n{name}: {ours.table()}\n  {answers['graphs']} graphs, {answers['elapsed_s']:.0f} s")
-    print("  ours ", _summary(our_errors))
-    stock_errors = token_errors(model, stock.answers())
-    print("  stock", _summary(stock_errors), f"in {stock.answers()['elapsed_s']:.0f} s")
-
-    assert stock.table() is None
-    assert "taken:" in ours.table()
-    assert "left:" not in ours.table()
-    assert answers["graphs"]
-    for mine, theirs in zip(our_errors, stock_errors, strict=True):
-        assert theirs.mean() < 2 * model.recipe.rounding_error
-        assert mine.mean() <= 1.5 * theirs.mean()
-        assert mine.max() < WRONG_ROW
-
-
-def _summary(errors):
-    return ", ".join(
-        f"{part} {values.mean():.5f} (worst {values.max():.3f})"
-        for part, values in errors._asdict().items()
-    )
+    assert_as_near_as_stock(name, checkpoint(name), *engines[name])

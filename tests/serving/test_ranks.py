@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.serving.judging import assert_computes, left, only_in_oldest
+from tests.serving.judging import assert_computes, left
+from tests.serving.releases import only_in_oldest
 
 DENSE = ("qwen2-fp16", "qwen2-awq", "llama-gptq", "llama-w4a16", "qwen2-fp8", "llama-fp8-static")
 DENSE += ("biases", "odd-sizes", "merged-on-disk", "head-w4a16", "fp4", "8-bit", "modelopt-nvfp4")

@@ -3,8 +3,9 @@
 import pytest
 
 from gemmtune import InvalidOption
-from gemmtune.vllm._versions import KNOWN_VERSIONS
-from tests.serving.judging import assert_computes, not_in_oldest
+from gemmtune._engines.servers import VLLM
+from tests.serving.judging import assert_computes
+from tests.serving.releases import not_in_oldest
 
 
 def test_off_means_off(checkpoint, cpu_server):
@@ -59,5 +60,5 @@ def test_calls_that_need_stocks_weights_are_refused_and_harm_nothing(checkpoint,
 def test_a_missing_hook_stops_start_up_and_names_what_works(hook, checkpoint, cpu_server):
     server = cpu_server()
     server.remove(hook)
-    with pytest.raises(InvalidOption, match=f"not as gemmtune expects.*{KNOWN_VERSIONS[0]}"):
+    with pytest.raises(InvalidOption, match=f"not as gemmtune expects.*{VLLM.versions[0]}"):
         server.start(checkpoint("moe").folder)

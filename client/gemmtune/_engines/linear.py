@@ -2,7 +2,6 @@
 
 The op is given only the weight's own tensor, and finds the rest by its address. So every block of a
 model traces to the same graph, which is compiled once, and which holds nothing of this process.
-Every launch starts early, which is safe because no kernel writes a weight that we have taken.
 """
 
 from typing import Any
@@ -18,8 +17,11 @@ from gemmtune_kernels.formats.fp8_activations import Fp8Activations
 from gemmtune_kernels.formats.weight import QuantisedWeight
 from gemmtune_kernels.values.layout import GATED_ACTIVATIONS, GateUp, Scaling
 
-_DENSE_OPTIONS = {"": Options(pdl=True)} | {
-    each: Options(each, GateUp.CONCATENATED, pdl=True) for each in GATED_ACTIVATIONS
+OPTIONS = Options(pdl=True)
+"""Every launch starts early, which is safe because nothing writes a weight that we have taken."""
+
+_DENSE_OPTIONS = {"": OPTIONS} | {
+    each: OPTIONS._replace(epilogue=each, gate_up=GateUp.CONCATENATED) for each in GATED_ACTIVATIONS
 }
 """By epilogue."""
 
@@ -39,14 +41,14 @@ class EngineLinear:
             self._layer = _quantised[weight.data.data_ptr()] = layer
 
     def __call__(
-        self, x: Tensor, data: Tensor, bias: Tensor | None, scales: Tensor | None = None
+        self, x: Tensor, data: Tensor, bias: Tensor | None, scale: Tensor | None = None
     ) -> Tensor:
         """`data` and `bias` are read from the module, so as to be a graph's inputs.
 
-        Tokens that are FP8 already come with `scales`: one for each, or one for all.
+        Tokens that are FP8 already come with the one `scale` that they share.
         """
         y: Tensor = torch.ops.gemmtune.engine_linear(
-            self._client, x, scales, data, bias, self._epilogue, self._out_features, self._dtype
+            self._client, x, scale, data, bias, self._epilogue, self._out_features, self._dtype
         )
         return y
 
@@ -54,7 +56,7 @@ class EngineLinear:
 def _launch(
     client: str,
     x: Tensor,
-    scales: Tensor | None,
+    scale: Tensor | None,
     data: Tensor,
     bias: Tensor | None,
     epilogue: str,
@@ -66,11 +68,10 @@ def _launch(
     layer = _quantised[data.data_ptr()]
     if not _same_memory(bias, layer.parameters.bias):
         layer = Layer(layer.dispatcher, layer.parameters._replace(bias=bias), layer.options)
-    if scales is None:
+    if scale is None:
         return layer(x)
-    rows, scales = x.reshape(-1, x.shape[-1]).contiguous(), scales.reshape(-1).contiguous()
-    shared = len(scales) != len(rows) or layer.parameters.w.input_scale is not None
-    tokens = Fp8Activations(rows, scales, Scaling.TENSOR if shared else Scaling.CHANNEL)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    tokens = Fp8Activations(rows, scale.reshape(1), Scaling.TENSOR)
     return layer(tokens).view(*x.shape[:-1], out_features)
 
 
@@ -88,7 +89,7 @@ def _output_of(client: str, x: Tensor, *rest: Any) -> Tensor:
 # `custom_op` would add more host time than the launch takes, to every layer of every prefill.
 torch.library.define(
     "gemmtune::engine_linear",
-    "(str client, Tensor x, Tensor? scales, Tensor data, Tensor? bias, "
+    "(str client, Tensor x, Tensor? scale, Tensor data, Tensor? bias, "
     "str epilogue, SymInt out_features, ScalarType dtype) -> Tensor",
 )
 torch.library.impl("gemmtune::engine_linear", "default", _launch)

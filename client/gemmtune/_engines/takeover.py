@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from gemmtune._engines.graphs import count_replays
-from gemmtune._engines.linear import EngineLinear
+from gemmtune._engines.linear import OPTIONS, EngineLinear
 from gemmtune._engines.report import Report
 from gemmtune._engines.results import Results
+from gemmtune._engines.servers import Server
 from gemmtune._errors import InvalidOption
 from gemmtune.protocol.answer import Source
 from gemmtune_kernels.backends import TUNED_FAMILY_NAMES
@@ -57,8 +58,9 @@ class Left(Exception):
 class Takeover:
     """One model's, on one rank."""
 
-    def __init__(self, results: Results, ordinal: int) -> None:
+    def __init__(self, server: Server, results: Results, ordinal: int) -> None:
         self.report = Report()
+        self._server = server
         self._results, self._client, self._ordinal = results, results.client, ordinal
         self._device = devices.gpu_info(ordinal).device_class
         self._problems: dict[Problem, None] = {}
@@ -89,7 +91,7 @@ class Takeover:
         batches: Batches,
     ) -> EngineLinear:
         out_dtype = dtype if weight.activation_scheme else None  # FP8 tokens do not say it.
-        layer = self._client.prepare(weight, bias, epilogue, out_dtype=out_dtype, pdl=True)
+        layer = self._client.prepare(weight, bias, epilogue, out_dtype=out_dtype, pdl=OPTIONS.pdl)
         problem = problem_of(layer, parse_element(dtype))
         self._take(name, (problem,), batches, rows_per_token=1)
         self._gemms[name] = problem.with_m(1)
@@ -107,7 +109,7 @@ class Takeover:
         top_k: int,
     ) -> Experts:
         experts = self._client.prepare_experts(
-            gate_up, down, epilogue=epilogue, expert_map=expert_map, pdl=True
+            gate_up, down, epilogue=epilogue, expert_map=expert_map, pdl=OPTIONS.pdl
         )
         forms = experts.problems(parse_element(dtype))
         self._take(name, forms, batches, top_k)
@@ -178,7 +180,7 @@ class Takeover:
             if not is_fitted(form) and form.key not in raced:
                 for problem in problems:  # None will be launched, so only this tells a service.
                     self._client.lookup(problem)
-                return f"{form} needs `gemmtune tune MODEL --for vllm` first"
+                return f"{form} needs `gemmtune tune MODEL --for {self._server.package}` first"
         slowdowns = {
             (problem.key, answer.measured_m): answer.time_us / answer.baseline_us
             for problem, answer in zip(problems, answers, strict=True)

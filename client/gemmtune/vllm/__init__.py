@@ -3,19 +3,19 @@
 from functools import wraps
 from typing import Any
 
-from gemmtune.vllm._versions import expected_hooks
+from gemmtune._engines.servers import VLLM
 
 
 def install() -> None:
     """vLLM calls this in every process. Only a worker goes on to import its model code."""
-    with expected_hooks():
+    with VLLM.expected_hooks():
         from vllm.v1.worker.worker_base import WorkerWrapperBase
 
         init_device = WorkerWrapperBase.init_device
 
     @wraps(init_device)
     def init_device_and_attach(wrapper: Any) -> None:
-        with expected_hooks():
+        with VLLM.expected_hooks():
             from gemmtune.vllm._worker import attach
 
             attach(wrapper.worker)

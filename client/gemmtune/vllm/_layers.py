@@ -1,11 +1,10 @@
 """Going through a model that vLLM has loaded, and taking the layers that we may."""
 
-from collections import defaultdict
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-from torch import Tensor, nn
+from torch import nn
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.activation import GeluAndMul, SiluAndMul
 from vllm.model_executor.layers.attention import MLAAttention
@@ -16,15 +15,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
-from gemmtune._engines import repacking
 from gemmtune._engines.gates import Gate, find_gates
+from gemmtune._engines.modules import TIED, keep_only, take_linear, with_shared_weights
 from gemmtune._engines.takeover import Batches, Left, Takeover
+from gemmtune._engines.weights.loaded import Loaded, scale_format
 from gemmtune.vllm._methods import ExpertsMethod, QuantisedMethod, dense_method
 from gemmtune.vllm._weights import GPT_OSS_METHOD, read_weight
-from gemmtune.vllm._weights.loaded import Loaded
-from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
+from gemmtune_kernels.formats.weight import QuantisedWeight
 from gemmtune_kernels.values.dtypes import Element
-from gemmtune_kernels.values.layout import Activation, GateUp
+from gemmtune_kernels.values.layout import Activation
 
 _PLAIN_FORWARDS = {
     kind.forward
@@ -41,7 +40,6 @@ _EXPERTS_EPILOGUES = {
 }
 _CLAMPS = ("swiglu_limit", "swiglu_alpha", "swiglu_beta")
 _HAND_TUNED_MODELS = "vllm.models."
-_TIED = "its weight is tied to another layer's"
 
 
 def take_layers(
@@ -49,7 +47,7 @@ def take_layers(
 ) -> None:
     gates = _gates(model)
     absorbed = {each.kv_b_proj for each in model.modules() if isinstance(each, MLAAttention)}
-    tied = _with_shared_weights(model)
+    tied = with_shared_weights(model)
     if any(type(each).__module__.startswith(_HAND_TUNED_MODELS) for each in model.modules()):
         objection = objection or "the model has kernels of its own, which read its weights"
 
@@ -59,7 +57,7 @@ def take_layers(
         if layer in absorbed:
             raise Left("attention absorbs its weight")
         if layer in tied:
-            raise Left(_TIED)
+            raise Left(TIED)
         if isinstance(layer, RoutedExperts):
             _take_experts(takeover, name, layer, config)
         else:
@@ -69,7 +67,7 @@ def take_layers(
         if isinstance(layer, linear.LinearBase | ParallelLMHead | RoutedExperts):
             takeover.attempt(prefix + name, partial(take, prefix + name, layer))
     if type(getattr(model, "lm_head", None)) is VocabParallelEmbedding:
-        takeover.report.left[f"{prefix}lm_head"] = _TIED
+        takeover.report.left[f"{prefix}lm_head"] = TIED
 
 
 def _gates(model: nn.Module) -> dict[nn.Module, Gate]:
@@ -82,14 +80,6 @@ def _epilogue_of(module: nn.Module) -> Activation | None:
     if type(module) is GeluAndMul and module.approximate == "tanh":
         return Activation.GATED_GELU
     return Activation.GATED_SILU if type(module) is SiluAndMul else None
-
-
-def _with_shared_weights(model: nn.Module) -> set[nn.Module]:
-    owners = defaultdict(list)
-    for module in model.modules():
-        if isinstance(weight := getattr(module, "weight", None), Tensor):
-            owners[weight.data_ptr()].append(module)
-    return {module for sharing in owners.values() if len(sharing) > 1 for module in sharing}
 
 
 def _take_linear(takeover: Takeover, name: str, layer: Any, gate: Gate | None, config: Any) -> None:
@@ -112,23 +102,17 @@ def _take_linear(takeover: Takeover, name: str, layer: Any, gate: Gate | None, c
     if type(method).__name__ == "CompressedTensorsLinearMethod":
         method = layer.scheme
     widths = getattr(layer, "logical_widths", ())
-    weight = read_weight(Loaded(layer, method, widths, bool(gate), _scale_format(config)))
+    scales = scale_format(config.model_config.hf_config)
+    weight = read_weight(Loaded(layer, method, widths, bool(gate), scales))
     if is_head and config.speculative_config and isinstance(weight, QuantisedWeight):
         raise Left("speculative decoding may read its weight")
-    bias = layer.bias
-    if bias is not None and weight.gate_up is GateUp.INTERLEAVED:
-        bias = _frozen(repacking.interleaved(bias, -1))
     adds_bias = not getattr(layer, "skip_bias_add", False) and not (
         is_row_parallel and layer.tp_rank
     )
-    epilogue = gate.epilogue if gate else None
-    taken = takeover.linear(
-        name, weight, bias if adds_bias else None, epilogue, layer.params_dtype, batches
-    )
+    taken = take_linear(takeover, name, layer, weight, gate, batches, adds_bias=adds_bias)
 
     if isinstance(weight, QuantisedWeight):
-        _keep_only(layer, {"": weight})
-        layer.bias, layer.input_scale = bias, weight.input_scale
+        layer.input_scale = weight.input_scale
         # Of tokens that a kernel before has quantised, our op takes only static FP8.
         scheme = weight.activation_scheme
         takes_quantised = scheme and scheme.static and scheme.element is Element.E4M3
@@ -136,8 +120,6 @@ def _take_linear(takeover: Takeover, name: str, layer: Any, gate: Gate | None, c
         layer.quant_method = QuantisedMethod(taken)
     else:
         layer.quant_method = dense_method(taken, method)
-    if gate:
-        gate.remove_activation()
 
 
 def _take_experts(takeover: Takeover, name: str, layer: Any, config: Any) -> None:
@@ -151,9 +133,9 @@ def _take_experts(takeover: Takeover, name: str, layer: Any, config: Any) -> Non
     if max(parallel.dp_size, parallel.pcp_size, parallel.sp_size) > 1 or parallel.enable_eplb:
         raise Left("its tokens or experts travel between ranks")
 
-    method, scale_format = layer.quant_method, _scale_format(config)
-    gate_up = read_weight(Loaded(layer, method, [inner_n] * 2, True, scale_format, "w13_"))
-    down = read_weight(Loaded(layer, method, [layer.hidden_size], False, scale_format, "w2_"))
+    method, scales = layer.quant_method, scale_format(config.model_config.hf_config)
+    gate_up = read_weight(Loaded(layer, method, [inner_n] * 2, True, scales, "w13_"))
+    down = read_weight(Loaded(layer, method, [layer.hidden_size], False, scales, "w2_"))
     dtype, batches = layer.params_dtype, _batches(config)
     experts = takeover.experts(
         name, gate_up, down, epilogue, layer.expert_map, dtype, batches, layer.top_k
@@ -161,7 +143,7 @@ def _take_experts(takeover: Takeover, name: str, layer: Any, config: Any) -> Non
 
     moe.hidden_dim = gate_up.view().shape[-1]  # vLLM pads the tokens to this.
     if isinstance(gate_up, QuantisedWeight):
-        _keep_only(layer, {"w13_": gate_up, "w2_": down})
+        keep_only(layer, {"w13_": gate_up, "w2_": down})
     del layer.quant_method  # It may be a module, which only a module can replace.
     layer.quant_method = ExpertsMethod(moe, experts)
 
@@ -179,24 +161,6 @@ def _epilogue_of_experts(layer: Any) -> Activation:
     return known[layer.activation]
 
 
-def _keep_only(layer: nn.Module, weights: dict[str, Weight]) -> None:
-    """Free vLLM's tensors. Code that reads one then fails by its name, rather than misread ours."""
-    for name, _ in list(layer.named_parameters(recurse=False)):
-        if name.startswith(tuple(weights)):
-            delattr(layer, name)
-    for prefix, weight in weights.items():
-        layer.register_parameter(f"{prefix}weight_data", _frozen(weight.data))
-
-
-def _frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor, requires_grad=False)
-
-
 def _batches(config: Any) -> Batches:
     captured = config.compilation_config.cudagraph_capture_sizes or ()
     return Batches(tuple(captured), config.scheduler_config.max_num_batched_tokens)
-
-
-def _scale_format(config: Any) -> str | None:
-    settings = getattr(config.model_config.hf_config, "quantization_config", None)
-    return settings.get("scale_fmt") if isinstance(settings, dict) else None

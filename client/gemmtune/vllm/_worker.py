@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 from itertools import chain, repeat
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,10 +13,9 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader import base_loader
 
 from gemmtune._engines.results import Ranks, Results, agreed_results
+from gemmtune._engines.servers import VLLM, refuse
 from gemmtune._engines.takeover import DRAFTER, Takeover
-from gemmtune._errors import InvalidOption
 from gemmtune.vllm._layers import take_layers
-from gemmtune.vllm._versions import expected_hooks
 from gemmtune_kernels.runtime import devices
 
 _log = init_logger("vllm.gemmtune")  # vLLM prints only its own loggers.
@@ -32,30 +31,30 @@ _NEED_STOCK_WEIGHTS = (
 def attach(worker: Any) -> None:
     config = worker.vllm_config
     if config.model_config.enable_sleep_mode:
-        _refuse("sleep mode")
+        refuse("sleep mode")
     if config.weight_transfer_config is not None:
-        _refuse("weight transfer")
+        refuse("weight transfer")
     if config.parallel_config.enable_elastic_ep:  # A rank that joins later would wait for results.
-        _refuse("elastic expert parallelism")
+        refuse("elastic expert parallelism")
     if getattr(config, "model_share_config", None) is not None:
-        _refuse("model sharing")
+        refuse("model sharing")
     if not isinstance(config.additional_config, dict):
-        _refuse("an additional_config that is not a dict")
+        refuse("an additional_config that is not a dict")
     for name in _NEED_STOCK_WEIGHTS:
-        setattr(worker, name, partial(_refuse, name))
+        setattr(worker, name, partial(refuse, name))
     worker.load_model = partial(_load_model, worker.load_model, config)
 
 
 def _load_model(load_model: Any, config: Any, *arguments: Any, **options: Any) -> None:
     """vLLM loads and shards each model, a drafter too. We step in before it repacks them."""
     ordinal = devices.current_ordinal()
-    takeover = Takeover(_results(ordinal), ordinal)
-    with expected_hooks():
+    takeover = Takeover(VLLM, _results(ordinal), ordinal)
+    with VLLM.expected_hooks():
         process_weights = base_loader.process_weights_after_loading
     prefixes = chain([""], repeat(DRAFTER))
 
     def take_and_process(model: nn.Module, *rest: Any) -> None:
-        with expected_hooks(), torch.no_grad():
+        with VLLM.expected_hooks(), torch.no_grad():
             objection = _reason_to_leave_all(config)
             take_layers(takeover, model, next(prefixes), get_current_vllm_config(), objection)
         process_weights(model, *rest)
@@ -91,7 +90,3 @@ def _reason_to_leave_all(config: Any) -> str | None:
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
     return None
-
-
-def _refuse(feature: str, *_: Any, **__: Any) -> NoReturn:
-    raise InvalidOption(f"gemmtune does not work with {feature}: unset GEMMTUNE_ENABLE to use that")

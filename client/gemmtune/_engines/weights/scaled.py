@@ -1,10 +1,10 @@
-"""FP8 and int8, which vLLM holds as plain matrices with scales beside them."""
+"""FP8 and int8, which a server holds as plain matrices with scales beside them."""
 
 import torch
 
 from gemmtune._engines import repacking
 from gemmtune._engines.takeover import Left
-from gemmtune.vllm._weights.loaded import Loaded
+from gemmtune._engines.weights.loaded import Loaded
 from gemmtune_kernels.formats.fp8 import Fp8Weight
 from gemmtune_kernels.formats.int8 import Int8Weight
 from gemmtune_kernels.formats.scaled import ScaledWeight, Tokens
@@ -18,10 +18,6 @@ def fp8(loaded: Loaded) -> Weight:
 
 def weight_only_fp8(loaded: Loaded) -> Weight:
     return _weight(Fp8Weight, loaded, Tokens.UNQUANTISED)
-
-
-def modelopt_fp8(loaded: Loaded) -> Weight:
-    return weight_only_fp8(loaded) if loaded.method.spec.activation is None else fp8(loaded)
 
 
 def int8(loaded: Loaded) -> Weight:
@@ -47,7 +43,7 @@ def _weight(kind: type[ScaledWeight], loaded: Loaded, tokens: Tokens) -> Weight:
         raise Left(f"gemmtune has no kernel for FP8 blocks of {list(block)}")
     scaling = Scaling.BLOCK if block else Scaling.CHANNEL
     if scales.ndim < matrix.ndim and scales.shape != matrix.shape[:-1]:
-        # Projections that were merged on disk have one scale, and vLLM marks the others as unset.
+        # Projections that were merged on disk have one scale, and the others are marked as unset.
         unset = scales <= torch.finfo(scales.dtype).min
         scales, scaling = torch.where(unset, scales.max(), scales), Scaling.TENSOR
     input_scales = loaded["input_scale"] if tokens is Tokens.STATIC else None

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from gemmtune._engines import repacking
 from gemmtune._engines.repacking import K_AXIS, N_AXIS, Codes
-from gemmtune.vllm._weights.loaded import Loaded
+from gemmtune._engines.weights.loaded import Loaded
 from gemmtune_kernels.formats.mxfp4 import MXFP4
 from gemmtune_kernels.formats.weight import Weight
 from gemmtune_kernels.values.rounding import round_up
@@ -50,7 +50,7 @@ def _mxfp4_experts(loaded: Loaded, pairs: Tensor, alternates: bool) -> Weight:
 
 
 def _unpadded_sizes(loaded: Loaded) -> tuple[int, int]:
-    """One projection's n and k, before vLLM padded them for whichever kernel it chose."""
+    """One projection's n and k, before the server padded them for whichever kernel it chose."""
     moe = loaded.layer.moe_config
     inner = round_up(moe.intermediate_size_per_partition_unpadded, MXFP4.group_size)
     return (inner, moe.hidden_dim_unpadded) if loaded.gated else (moe.hidden_dim_unpadded, inner)

@@ -1,42 +1,45 @@
-"""What each of vLLM's quantisation methods holds once it has loaded, and before it repacks."""
+"""The reader for each of vLLM's quantisation methods, or for the scheme within it."""
 
-from collections.abc import Callable
-
-from gemmtune._engines import repacking
-from gemmtune._engines.takeover import Left
-from gemmtune.vllm._weights import fp4, integers, scaled
-from gemmtune.vllm._weights.loaded import Loaded
+from gemmtune._engines.weights import fp4, integers, scaled
+from gemmtune._engines.weights.loaded import Loaded, Reader, dense, read
 from gemmtune_kernels.formats.weight import Weight
 
 GPT_OSS_METHOD = "GptOssMxfp4MoEMethod"
 
 
 def read_weight(loaded: Loaded) -> Weight:
-    """Raises `Left` for a method that is not known, a subclass of a known one included."""
     name = type(loaded.method).__name__
     if name == "ModelOptLinearMethod":  # In later releases, one class serves all its formats.
         name = f"ModelOpt's {type(loaded.method.wkey).__name__}"
-    if name not in _READERS:
-        raise Left(f"gemmtune does not read the weights of {name}")
-    return _READERS[name](loaded)
+    return read(_READERS, name, loaded)
 
 
-def _dense(loaded: Loaded) -> Weight:
-    return repacking.dense_weight(loaded["weight"], loaded.gated)
+def _pack_quantized(loaded: Loaded) -> Weight:
+    return integers.pack_quantized(loaded, loaded.method.num_bits)
 
 
-_READERS: dict[str, Callable[[Loaded], Weight]] = {
-    "UnquantizedLinearMethod": _dense,
-    "UnquantizedEmbeddingMethod": _dense,
-    "UnquantizedFusedMoEMethod": _dense,
+def _pack_quantized_experts(loaded: Loaded) -> Weight:
+    scheme = loaded.method.weight_quant
+    return integers.pack_quantized_experts(loaded, scheme, symmetric=scheme.symmetric)
+
+
+def _modelopt_fp8(loaded: Loaded) -> Weight:
+    has_fp8_tokens = loaded.method.spec.activation is not None
+    return scaled.fp8(loaded) if has_fp8_tokens else scaled.weight_only_fp8(loaded)
+
+
+_READERS: dict[str, Reader] = {
+    "UnquantizedLinearMethod": dense,
+    "UnquantizedEmbeddingMethod": dense,
+    "UnquantizedFusedMoEMethod": dense,
     "AutoAWQLinearMethod": integers.awq,
     "AutoAWQMarlinLinearMethod": integers.awq,
     "AutoAWQMoEMethod": integers.awq,
     "AutoGPTQLinearMethod": integers.gptq,
     "AutoGPTQMoEMethod": integers.gptq,
-    "CompressedTensorsWNA16": integers.pack_quantized,
-    "CompressedTensorsWNA16MoEMethod": integers.pack_quantized_experts,
-    "CompressedTensorsWNA16MarlinMoEMethod": integers.pack_quantized_experts,
+    "CompressedTensorsWNA16": _pack_quantized,
+    "CompressedTensorsWNA16MoEMethod": _pack_quantized_experts,
+    "CompressedTensorsWNA16MarlinMoEMethod": _pack_quantized_experts,
     "CompressedTensorsW4A8Fp8": integers.w4afp8,
     "CompressedTensorsW4A8Fp8MoEMethod": integers.w4afp8,
     "Fp8LinearMethod": scaled.fp8,
@@ -47,8 +50,8 @@ _READERS: dict[str, Callable[[Loaded], Weight]] = {
     "ModelOptFp8LinearMethod": scaled.fp8,
     "ModelOptFp8PcPtLinearMethod": scaled.fp8,
     "ModelOptFp8MoEMethod": scaled.fp8,
-    "ModelOpt's KFp8StaticTensor": scaled.modelopt_fp8,
-    "ModelOpt's KFp8StaticChannel": scaled.modelopt_fp8,
+    "ModelOpt's KFp8StaticTensor": _modelopt_fp8,
+    "ModelOpt's KFp8StaticChannel": _modelopt_fp8,
     "CompressedTensorsW8A8Int8": scaled.int8,
     "CompressedTensorsW8A8Int8MoEMethod": scaled.int8,
     "CompressedTensorsW4A4Fp4": fp4.compressed_nvfp4,

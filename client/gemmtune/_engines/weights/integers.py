@@ -1,12 +1,14 @@
 """Integers with a scale for each group: AWQ, GPTQ and compressed-tensors."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gemmtune._engines import repacking
 from gemmtune._engines.repacking import K_AXIS, N_AXIS, Codes
 from gemmtune._engines.takeover import Left
-from gemmtune.vllm._weights.loaded import Loaded
+from gemmtune._engines.weights.loaded import Loaded
 from gemmtune_kernels.checkpoints.integer_tensors import AWQ_ORDER, WEIGHT_TYPES
 from gemmtune_kernels.formats.w4a8 import W4A8Weight
 from gemmtune_kernels.formats.w4a16 import Int4Weight
@@ -22,7 +24,7 @@ def awq(loaded: Loaded) -> Weight:
 
 
 def gptq(loaded: Loaded) -> Weight:
-    """vLLM takes only symmetric GPTQ, and ignores the zero points."""
+    """Servers take only symmetric GPTQ, and ignore the zero points."""
     config = loaded.method.quant_config
     if not config.is_sym:
         raise Left("it is asymmetric GPTQ")
@@ -31,22 +33,24 @@ def gptq(loaded: Loaded) -> Weight:
     return _weight(loaded, codes, loaded["scales"].mT, None, g_idx, config.group_size)
 
 
-def pack_quantized(loaded: Loaded) -> Weight:
-    scheme, bits = loaded.method, loaded.method.num_bits
+def pack_quantized(loaded: Loaded, bits: int) -> Weight:
+    scheme = loaded.method
     codes = Codes(loaded["weight_packed"], K_AXIS, bits)
     zeros = None if scheme.symmetric else Codes(loaded["weight_zero_point"], N_AXIS, bits)
     g_idx = loaded.get("weight_g_idx")
     return _weight(loaded, codes, loaded["weight_scale"], zeros, g_idx, scheme.group_size)
 
 
-def pack_quantized_experts(loaded: Loaded) -> Weight:
+def pack_quantized_experts(loaded: Loaded, scheme: Any, *, symmetric: bool) -> Weight:
+    """`scheme` has `num_bits`, `group_size` and `actorder`."""
+
     def as_stored(name: str) -> Tensor:
         is_transposed = getattr(loaded.layer, loaded.prefix + name).is_transposed
         return loaded[name].mT if is_transposed else loaded[name]
 
-    scheme, bits = loaded.method.weight_quant, loaded.method.weight_quant.num_bits
+    bits = scheme.num_bits
     codes = Codes(as_stored("weight_packed"), K_AXIS, bits)
-    zeros = None if scheme.symmetric else Codes(as_stored("weight_zero_point"), N_AXIS, bits)
+    zeros = None if symmetric else Codes(as_stored("weight_zero_point"), N_AXIS, bits)
     g_idx = loaded["weight_g_idx"] if scheme.actorder == "group" else None
     return _weight(loaded, codes, as_stored("weight_scale"), zeros, g_idx, scheme.group_size)
 

@@ -1,0 +1,32 @@
+"""SGLang's GPU kernels that a model needs around its linears, in PyTorch."""
+
+import sys
+
+import torch
+
+from tests.serving.sglang import fake_h100  # noqa: F401
+
+# isort: split
+from sglang.srt.distributed import parallel_state
+from sglang.srt.layers.activation import SiluAndMul
+from sglang.srt.managers import scheduler  # noqa: F401
+from sglang.srt.model_executor import forward_batch_info
+from sglang.srt.models import qwen2_moe
+from sglang.srt.platforms import current_platform
+
+_WITH_PLAIN_PATHS = ("managers", "mem_cache", "layers.sampler", "layers.moe.topk", "models.utils")
+
+
+def _add_shared_expert(x, gate, shared, routed):
+    routed += (x @ gate).sigmoid()[:, None] * shared
+
+
+for name, module in list(sys.modules.items()):
+    if name.removeprefix("sglang.srt.").startswith(_WITH_PLAIN_PATHS):
+        module._is_cuda = False
+_, _Op, *_ = SiluAndMul.__mro__
+_Op.forward = lambda op, *arguments, **options: op.forward_native(*arguments, **options)
+forward_batch_info.clamp_position = lambda lengths: (lengths - 1).clamp(min=0).to(torch.int64)
+parallel_state.is_cuda_alike = lambda: False
+qwen2_moe.fused_gate_sigmoid_mul_add = _add_shared_expert
+type(current_platform).is_pin_memory_available = lambda *_, **__: False

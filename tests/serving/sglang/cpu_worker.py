@@ -1,0 +1,100 @@
+"""A whole SGLang on fake H100s, which computes our launches on the CPU."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import sys
+
+import pytest
+import torch
+
+from tests.serving.sglang import cpu_kernels, fake_h100  # noqa: F401
+
+# isort: split
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
+from sglang.srt.layers.linear import LinearBase
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.managers.io_struct import RpcReqOutput
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.models import registry  # noqa: F401
+
+from tests.serving.serving_gpu import ServingGpu, live_bytes
+from tests.serving.sglang import engine
+
+
+class Launcher:
+    """The process that starts the ranks. They are forked, and so have its fakes."""
+
+    def __init__(self, scratch, environment, card):
+        os.environ.update(environment)
+        log = os.open(scratch / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1), os.dup2(log, 2)
+        self._patches = pytest.MonkeyPatch()
+        gpu = ServingGpu(self._patches, card)
+        multiprocessing.set_start_method("fork", force=True)
+        multiprocessing.set_start_method = lambda *_, **__: None
+
+        handle = Scheduler.handle_rpc_request
+
+        def answer(scheduler, request):
+            if not hasattr(Rank, request.method):
+                return handle(scheduler, request)
+            rank = Rank(scheduler.tp_worker.model_runner, gpu)
+            path = scratch / f"{rank.number}.new"
+            path.write_bytes(pickle.dumps(getattr(rank, request.method)()))
+            path.rename(path.with_suffix(".answer"))
+            return RpcReqOutput(success=True, message="")
+
+        Scheduler.handle_rpc_request = answer
+
+    def remove(self, dotted_name):
+        self._patches.delattr(dotted_name)
+
+    def start(self, folder, **options):
+        self._engine = Engine(model_path=str(folder), **engine.OPTIONS | fake_h100.OPTIONS | options)
+
+    def serve(self, requests):
+        return {"sequences": engine.sequences(self._engine, requests)}
+
+    def call(self, method, *arguments, **options):
+        return getattr(self._engine, method)(*arguments, **options)
+
+
+class Rank:
+    """What a test may ask of a scheduler's process."""
+
+    def __init__(self, runner, gpu):
+        self.number = torch.distributed.get_rank()
+        self._model, self._gpu = runner.model, gpu
+
+    def owners(self):
+        """For each layer that multiplies, the package whose method it has."""
+        modules = self._model.named_modules()
+        layers = {name: each for name, each in modules if isinstance(each, LinearBase | FusedMoE)}
+        if hasattr(self._model.lm_head, "quant_method"):
+            layers["lm_head"] = self._model.lm_head
+        return {
+            name: type(layer.quant_method).__module__.partition(".")[0]
+            for name, layer in layers.items()
+        }
+
+    def separate_gates(self):
+        modules = self._model.named_modules(remove_duplicate=False)
+        return [name for name, each in modules if isinstance(each, SiluAndMul | GeluAndMul)]
+
+    def launched(self):
+        return [launch.problem for launch in self._gpu.launches]
+
+    def kernels_waited_for(self):
+        return len(self._gpu.waited_for)
+
+    def live_bytes(self):
+        return live_bytes()
+
+    def imported(self):
+        return set(sys.modules)
+
+
+gc.freeze()  # Collections need not walk through all that SGLang imports.
