@@ -5,7 +5,7 @@ from vllm.config import ModelConfig
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-from benchmarks.vllm.weights import randomise
+from benchmarks.engines.weights import randomise
 
 
 @register_model_loader("dummy")

@@ -14,9 +14,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from benchmarks.vllm.engine import Benchmark
-from benchmarks.vllm.figures import Facts, Round, Sample
-from benchmarks.vllm.traffic import SERVED_COLUMNS, SERVED_NEW_TOKENS, SERVED_PROMPT_TOKENS, prompts
+from benchmarks.engines.engine import Benchmark
+from benchmarks.engines.figures import Facts, Round, Sample
+from benchmarks.engines.traffic import (
+    SERVED_COLUMNS,
+    SERVED_NEW_TOKENS,
+    SERVED_PROMPT_TOKENS,
+    prompts,
+)
 
 _HOST = "127.0.0.1"
 _ATTEMPTS = 3

@@ -11,16 +11,18 @@ import torch
 from vllm import LLM, SamplingParams
 from vllm.v1.worker.gpu_worker import Worker
 
-from benchmarks.vllm.cases import PREFILL_TOKENS
-from benchmarks.vllm.engine import Benchmark
-from benchmarks.vllm.figures import Facts, Round
-from benchmarks.vllm.step_timer import StepTimer
-from benchmarks.vllm.traffic import DECODE_COLUMNS, PREFILL_COLUMN, context_tokens, prompts
-
-_NEW_TOKENS = 11
-"""Prompts take up to three steps, which leaves eight or more in which the whole batch decodes."""
-_PREFILLS = 2
-_COMPARED_LOGITS = 1024
+from benchmarks.engines.cases import PREFILL_TOKENS
+from benchmarks.engines.engine import Benchmark
+from benchmarks.engines.figures import COMPARED_LOGITS, Facts, Round
+from benchmarks.engines.traffic import (
+    DECODE_COLUMNS,
+    NEW_TOKENS,
+    PREFILL_COLUMN,
+    PREFILLS,
+    context_tokens,
+    prompts,
+)
+from benchmarks.vllm.worker_timer import WorkerTimer
 
 
 def main() -> None:
@@ -33,8 +35,8 @@ def main() -> None:
 
     worker = llm.llm_engine.model_executor.driver_worker.worker
     _warm_up(llm, worker.get_model(), facts)
-    timers = {batch: StepTimer(worker, requests=batch, tokens=batch) for batch in DECODE_COLUMNS}
-    prefill_timer = StepTimer(worker, requests=1, tokens=PREFILL_TOKENS, head_start_ms=40)
+    timers = {batch: WorkerTimer(worker, requests=batch, tokens=batch) for batch in DECODE_COLUMNS}
+    prefill_timer = WorkerTimer(worker, requests=1, tokens=PREFILL_TOKENS, head_start_ms=40)
 
     def measure() -> Round:
         samples = {}
@@ -42,7 +44,7 @@ def main() -> None:
             with timers[batch].timing() as samples[column]:
                 _decode(llm, batch)
         with prefill_timer.timing() as samples[PREFILL_COLUMN]:
-            for _ in range(_PREFILLS):
+            for _ in range(PREFILLS):
                 _prefill(llm)
         return samples
 
@@ -71,7 +73,7 @@ def _warm_up(llm: LLM, model: Any, facts: Facts) -> None:
 
     def inspect(_module: object, _inputs: object, logits: torch.Tensor) -> None:
         facts.finite &= bool(logits.isfinite().all())
-        facts.logits = facts.logits or logits[0, :_COMPARED_LOGITS].tolist()
+        facts.logits = facts.logits or logits[0, :COMPARED_LOGITS].tolist()
 
     with model.logits_processor.register_forward_hook(inspect):
         for batch in DECODE_COLUMNS:
@@ -83,7 +85,7 @@ def _warm_up(llm: LLM, model: Any, facts: Facts) -> None:
 
 
 def _decode(llm: LLM, batch: int) -> list[int]:
-    return _last_tokens(llm, prompts(batch, context_tokens(batch)), _NEW_TOKENS)
+    return _last_tokens(llm, prompts(batch, context_tokens(batch)), NEW_TOKENS)
 
 
 def _prefill(llm: LLM) -> None:

@@ -5,8 +5,8 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.vllm.engine import Benchmark
-from benchmarks.vllm.figures import Facts, Sample
+from benchmarks.engines.engine import Benchmark
+from benchmarks.engines.figures import Facts, Sample
 
 benchmark = Benchmark()
 name, behaviour, folder = (benchmark.arguments[key] for key in ("name", "behaviour", "folder"))

@@ -9,9 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.vllm import __main__ as command
-from benchmarks.vllm import tuning
-from benchmarks.vllm.engine import ROOT
+from benchmarks.engines import command, tuning
+from benchmarks.engines.engine import ROOT
+from benchmarks.vllm.server import VLLM
 from gemmtune import Problem
 from tests.server.cli.conftest import own_folders  # noqa: F401
 
@@ -46,9 +46,9 @@ def test_servers_are_tuned_for_timed_and_reported(installed, tmp_path, monkeypat
     monkeypatch.setenv("GEMMTUNE_ENABLE", "1")
     monkeypatch.setenv("GEMMTUNE_REPLAY", "h100")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
-    monkeypatch.setattr(tuning, "timed_problems", lambda _: [Problem(16, 4096, 4096)])
+    monkeypatch.setattr(tuning, "timed_problems", lambda *_: [Problem(16, 4096, 4096)])
     out = tmp_path / "out"
-    command.main(["bf16", "--serve", "--rounds", "2", "--tune", "600", "--out", str(out)])
+    command.main(VLLM, ["bf16", "--serve", "--rounds", "2", "--tune", "600", "--out", str(out)])
 
     table = (out / "serving.md").read_text()
     assert capsys.readouterr().out.endswith(table)
@@ -66,7 +66,7 @@ def test_servers_are_tuned_for_timed_and_reported(installed, tmp_path, monkeypat
 
 def test_engines_that_cannot_start_fail_the_run(installed, tmp_path):
     with pytest.raises(SystemExit, match="1"):
-        command.main(["bf16", "--out", str(tmp_path)])
+        command.main(VLLM, ["bf16", "--out", str(tmp_path)])
     assert "FAILED: bf16, stock: it ended" in (tmp_path / "steps.md").read_text()
 
 
@@ -75,5 +75,5 @@ def test_engines_that_cannot_start_fail_the_run(installed, tmp_path):
 )
 def test_bad_options_are_refused(arguments, cause, capsys):
     with pytest.raises(SystemExit):
-        command.main(arguments.split())
+        command.main(VLLM, arguments.split())
     assert cause in capsys.readouterr().err

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from benchmarks.vllm import report, tuning
-from benchmarks.vllm.cases import all_cases
-from benchmarks.vllm.figures import Facts, Figures, Sample
-from benchmarks.vllm.schedule import Comparison
+from benchmarks.engines import report, tuning
+from benchmarks.engines.figures import Facts, Figures, Sample
+from benchmarks.engines.schedule import Comparison
+from benchmarks.vllm.server import all_cases
+from gemmtune_server.workloads import Integration
 
 torch = pytest.importorskip("torch")
 
@@ -35,6 +36,7 @@ def test_each_column_is_against_the_fastest_of_stocks_choices():
     assert cells["prefill"] == "n/a / n/a"
     assert (cells["start-up"], cells["KV cache"]) == ("60 / 70", "99.0%")
     assert cells["logits differ by"] == "10.0%"
+    assert cells["against"] == "Marlin, n/a, Machete, n/a, n/a"
     assert notes == ["FAILED: w4a16, marlin: it ended"]
 
     rates = {"stock": 100, "marlin": 200, "gemmtune": 300}
@@ -59,7 +61,7 @@ def test_steps_that_waited_for_the_host_count_only_if_all_did():
 @pytest.mark.parametrize("name", CASES)
 def test_only_what_the_plug_in_launches_is_tuned(tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps(CASES[name].config()))
-    problems = tuning.timed_problems([tmp_path])
+    problems = tuning.timed_problems([tmp_path], Integration.VLLM)
     (gated,) = {each.key for each in problems if each.gated}
     assert f"dtype={CASES[name].format.partition('-')[0]}" in gated
     assert ("concatenated" in gated) == ("w4a16" not in name)
@@ -68,7 +70,7 @@ def test_only_what_the_plug_in_launches_is_tuned(tmp_path, name):
 
 
 def test_random_weights_are_alike_in_size_unbiased_and_repeatable():
-    from benchmarks.vllm.weights import WEIGHT_STD, randomise
+    from benchmarks.engines.weights import WEIGHT_STD, randomise
 
     def layer(**tensors):
         frozen = {name: torch.nn.Parameter(each, False) for name, each in tensors.items()}
@@ -104,12 +106,12 @@ def test_random_weights_are_alike_in_size_unbiased_and_repeatable():
 
 @pytest.mark.gpu
 def test_a_steps_time_leaves_out_the_host_unless_it_synchronises():
-    from benchmarks.vllm.step_timer import StepTimer
+    from benchmarks.vllm.worker_timer import WorkerTimer
 
     step = SimpleNamespace(num_scheduled_tokens={"a": 1}, total_num_scheduled_tokens=1)
     prefill = SimpleNamespace(num_scheduled_tokens={"a": 9}, total_num_scheduled_tokens=9)
     worker = SimpleNamespace(execute_model=lambda _: None, sample_tokens=lambda action: action())
-    with StepTimer(worker, requests=1, tokens=1, head_start_ms=160).timing() as samples:
+    with WorkerTimer(worker, requests=1, tokens=1, head_start_ms=160).timing() as samples:
         for each, action in [(step, list), (prefill, list), (step, torch.cuda.synchronize)]:
             worker.execute_model(each)
             worker.sample_tokens(action)

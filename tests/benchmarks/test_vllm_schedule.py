@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.vllm.cases import all_cases
-from benchmarks.vllm.engine import Engine
-from benchmarks.vllm.schedule import Limits, compare
+from benchmarks.engines.engine import Engine
+from benchmarks.engines.schedule import Limits, compare
+from benchmarks.vllm.server import all_cases
 
 CASES = all_cases(2, 2)
 LIMITS = Limits(memory_bytes=99, engines=99, rounds=2, start_s=60, turn_s=60, deadline=math.inf)

@@ -213,7 +213,7 @@ class Checkpoint:
 
 def write(recipe, root):
     checkpoint = Checkpoint(recipe, root / "checkpoint", root / "dequantised")
-    settings = _SIZES | _MODELS[recipe.model] | recipe.settings
+    settings = _SIZES | _MODELS.get(recipe.model, {}) | recipe.settings
     config = transformers.AutoConfig.for_model(recipe.model, **settings)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(checkpoint.dequantised)
 

@@ -49,13 +49,15 @@ class Engine:
             self._process.terminate()
             failure = f"{self._process.wait(10)}, since it took over {LIMIT_S} s"
         if failure:
-            lines = self._log.read_text(errors="replace").splitlines()
+            lines = self.log().splitlines()
             end = "\n".join(line[:200] for line in lines[-40:])
             pytest.fail(f"the engine ended with {failure}. {self._log}:\n{end}", pytrace=False)
         return json.loads(self._answers.read_text())
 
+    def log(self):
+        return self._log.read_text(errors="replace")
+
     def table(self):
         """Ours, from the log, or None."""
-        log = self._log.read_text(errors="replace")
-        found = re.search(r"gemmtune \S+ on .*?ready in [\d.]+ s", log, re.DOTALL)
+        found = re.search(r"gemmtune \S+ on .*?ready in [\d.]+ s", self.log(), re.DOTALL)
         return found and re.sub(r"(?m)^.*?\[\w+\.py:\d+\] ", "", found[0])

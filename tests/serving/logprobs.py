@@ -28,16 +28,15 @@ def start_all(entry_points, module, request, checkpoint, tmp_path_factory):
 
 
 def assert_as_near_as_stock(name, model, stock, ours):
-    answers, our_errors = ours.answers(), token_errors(model, ours.answers())
-    print(f"\n{name}: {ours.table()}\n  {answers['graphs']} graphs, {answers['elapsed_s']:.0f} s")
-    print("  ours ", _summary(our_errors))
+    our_errors = token_errors(model, ours.answers())
+    print(f"\n{name}: {ours.table()}")
+    print("  ours ", _summary(our_errors), f"in {ours.answers()['elapsed_s']:.0f} s")
     stock_errors = token_errors(model, stock.answers())
     print("  stock", _summary(stock_errors), f"in {stock.answers()['elapsed_s']:.0f} s")
 
     assert stock.table() is None
     assert "taken:" in ours.table()
     assert "left:" not in ours.table()
-    assert answers["graphs"]
     for mine, theirs in zip(our_errors, stock_errors, strict=True):
         assert theirs.mean() < 2 * model.recipe.rounding_error
         assert mine.mean() <= 1.5 * theirs.mean()

@@ -18,4 +18,6 @@ def engines(request, checkpoint, tmp_path_factory):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logprobs_are_as_near_to_the_reference_as_stocks(name, engines, checkpoint):
-    assert_as_near_as_stock(name, checkpoint(name), *engines[name])
+    stock, ours = engines[name]
+    assert_as_near_as_stock(name, checkpoint(name), stock, ours)
+    assert ours.answers()["graphs"]

@@ -24,13 +24,19 @@ from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
 from gemmtune_kernels.values.layout import Activation
 
 _KNOWN_MODELS = {
-    f"sglang.srt.models.{name}"
-    for family in (
-        ("llama", "mistral", "mixtral"),
-        ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-        ("gemma2", "gemma3_causal"),
+    f"sglang.srt.models.{module}.{name}ForCausalLM"
+    for module, name in (
+        ("gemma2", "Gemma2"),
+        ("gemma3_causal", "Gemma3"),
+        ("llama", "Llama"),
+        ("llama", "Phi3"),
+        ("mistral", "Mistral"),
+        ("mixtral", "Mixtral"),
+        ("qwen2", "Qwen2"),
+        ("qwen2_moe", "Qwen2Moe"),
+        ("qwen3", "Qwen3"),
+        ("qwen3_moe", "Qwen3Moe"),
     )
-    for name in family
 }
 """Many of SGLang's models read a layer's weight, or pass by its method. These do not, but for what
 `_close_shortcut` ends."""
@@ -52,8 +58,9 @@ _EXTRAS_OF_EXPERTS = (
 
 
 def take_layers(takeover: Takeover, model: nn.Module, runner: Any, objection: str | None) -> None:
-    if type(model).__module__ not in _KNOWN_MODELS:
-        objection = objection or f"the plug-in does not know how {type(model).__name__} reads it"
+    kind = type(model)
+    if f"{kind.__module__}.{kind.__name__}" not in _KNOWN_MODELS:
+        objection = objection or f"the plug-in does not know how {kind.__name__} reads it"
     tied, gates = with_shared_weights(model), _gates(model)
     head_batches, batches = _options.batches(runner.server_args)
 

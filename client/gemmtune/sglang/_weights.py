@@ -29,7 +29,6 @@ READERS: dict[str, Reader] = {
     "Fp8MoEMethod": scaled.fp8,
     "CompressedTensorsW8A8Fp8": scaled.fp8,
     "CompressedTensorsW8A8Fp8MoE": scaled.fp8,
-    "CompressedTensorsW8A16Fp8": scaled.weight_only_fp8,
     "ModelOptFp8LinearMethod": scaled.fp8,
     "ModelOptFp8MoEMethod": scaled.fp8,
     "CompressedTensorsW8A8Int8": scaled.int8,

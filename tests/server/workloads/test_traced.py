@@ -108,8 +108,13 @@ def test_a_server_is_given_prefill_chunks_and_keeps_what_it_must(read):
     )
     assert max(problem.m for problem in in_vllm.problems) == 8192
     assert any("vLLM keeps lm_head" in note for note in in_vllm.notes)
-    assert step(in_sglang) == step(in_vllm) | {"lm_head": (1, "1x1024x512 bf16")}
+    assert step(in_sglang) == step(in_vllm)
     assert step(in_vllm)["mlp.gate_up_proj"][1].endswith("gate_up=concatenated")
+
+
+def test_sglang_is_listed_only_for_the_models_that_its_plug_in_knows(read):
+    with pytest.raises(WorkloadError, match="SGLang keeps every layer of 'olmo2'"):
+        read(json.dumps(LLAMA | {"model_type": "olmo2"}), integration=Integration.SGLANG)
 
 
 def test_a_hub_id_is_fetched_with_its_quantisation_and_a_mistyped_path_is_not(

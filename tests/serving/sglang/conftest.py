@@ -1,6 +1,16 @@
 import contextlib
+import functools
 
 import pytest
+
+
+@pytest.fixture(scope="session")
+def checkpoint(checkpoint):
+    """Here a name is that of one of SGLang's recipes."""
+    from tests.serving.sglang.recipes import RECIPES
+
+    named = functools.cache(lambda name: checkpoint(RECIPES[name]))
+    return lambda recipe: named(recipe) if isinstance(recipe, str) else checkpoint(recipe)
 
 
 @pytest.fixture

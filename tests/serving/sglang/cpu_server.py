@@ -53,7 +53,7 @@ class CpuServer:
         return (self._scratch / "log").read_text(errors="replace")
 
     def __getattr__(self, method):
-        if method in ("call", "patch", "remove", "serve"):
+        if method in ("call", "patch", "serve"):
             return lambda *arguments, **options: self._in_launcher(method, *arguments, **options)
         return lambda: self.on_every_rank(method)[0]
 

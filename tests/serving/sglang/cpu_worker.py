@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.serving.sglang import cpu_kernels, fake_h100  # noqa: F401
+from tests.serving.sglang import cpu_kernels  # noqa: F401
 
 # isort: split
 from sglang.srt.entrypoints.engine import Engine
@@ -24,8 +24,16 @@ from tests.serving.serving_gpu import ServingGpu, live_bytes
 from tests.serving.sglang import engine
 
 
+def fork_ranks():
+    """Rather than spawn them, so that they have this process's fakes."""
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+    # The memory saver's library needs a real driver.
+    os.register_at_fork(after_in_child=lambda: os.environ.pop("LD_PRELOAD", None))
+
+
 class Launcher:
-    """The process that starts the ranks. They are forked, and so have its fakes."""
+    """The process that starts the ranks."""
 
     def __init__(self, scratch, environment, card):
         os.environ.update(environment)
@@ -33,8 +41,7 @@ class Launcher:
         os.dup2(log, 1), os.dup2(log, 2)
         self._patches = pytest.MonkeyPatch()
         gpu = ServingGpu(self._patches, card)
-        multiprocessing.set_start_method("fork", force=True)
-        multiprocessing.set_start_method = lambda *_, **__: None
+        fork_ranks()
 
         handle = Scheduler.handle_rpc_request
 
@@ -49,11 +56,13 @@ class Launcher:
 
         Scheduler.handle_rpc_request = answer
 
-    def remove(self, dotted_name):
-        self._patches.delattr(dotted_name)
+    def patch(self, how, *arguments):
+        getattr(self._patches, how)(*arguments)
 
     def start(self, folder, **options):
-        self._engine = Engine(model_path=str(folder), **engine.OPTIONS | fake_h100.OPTIONS | options)
+        self._engine = Engine(
+            model_path=str(folder), **engine.OPTIONS | engine.ON_THE_CPU | options
+        )
 
     def serve(self, requests):
         return {"sequences": engine.sequences(self._engine, requests)}
@@ -67,13 +76,13 @@ class Rank:
 
     def __init__(self, runner, gpu):
         self.number = torch.distributed.get_rank()
-        self._model, self._gpu = runner.model, gpu
+        self._runner, self._model, self._gpu = runner, runner.model, gpu
 
     def owners(self):
         """For each layer that multiplies, the package whose method it has."""
         modules = self._model.named_modules()
         layers = {name: each for name, each in modules if isinstance(each, LinearBase | FusedMoE)}
-        if hasattr(self._model.lm_head, "quant_method"):
+        if hasattr(getattr(self._model, "lm_head", None), "quant_method"):
             layers["lm_head"] = self._model.lm_head
         return {
             name: type(layer.quant_method).__module__.partition(".")[0]
@@ -90,8 +99,11 @@ class Rank:
     def kernels_waited_for(self):
         return len(self._gpu.waited_for)
 
-    def live_bytes(self):
-        return live_bytes()
+    def weight_bytes(self):
+        """Of every tensor in the process, but for the KV cache and the model's tables."""
+        pool = self._runner.token_to_kv_pool
+        tables = {each.data_ptr(): each.nbytes for each in self._model.buffers()}
+        return live_bytes() - sum(pool.get_kv_size_bytes()) - sum(tables.values())
 
     def imported(self):
         return set(sys.modules)

@@ -13,7 +13,14 @@ OPTIONS = {
     "mem_fraction_static": 0.99,
     "sleep_on_idle": True,
     "log_level": "info",
-    "decode_log_interval": 1,
+    "decode_log_interval": 1,  # The log says which steps replayed a graph.
+}
+ON_THE_CPU = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "sampling_backend": "pytorch",
+    "disable_custom_all_reduce": True,
+    "disable_overlap_schedule": True,
 }
 
 
@@ -31,7 +38,7 @@ def serve(folder, compiled):
     return {"sequences": sequences(engine, requests(folder))}
 
 
-def sequences(engine, requests, best_tokens=BEST_TOKENS):
+def sequences(engine, requests):
     prompts = [prompt for prompt, _ in requests]
     answers = engine.generate(
         input_ids=prompts,
@@ -41,7 +48,7 @@ def sequences(engine, requests, best_tokens=BEST_TOKENS):
         ],
         return_logprob=True,
         logprob_start_len=0,
-        top_logprobs_num=best_tokens,
+        top_logprobs_num=BEST_TOKENS,
     )
     return [
         {

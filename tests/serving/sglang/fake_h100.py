@@ -15,14 +15,7 @@ import triton
 
 from tests.serving import fake_cuda
 
-OPTIONS = {
-    "device": "cpu",
-    "attention_backend": "torch_native",
-    "sampling_backend": "pytorch",
-    "disable_custom_all_reduce": True,
-    "disable_overlap_schedule": True,
-}
-_USED_MODELS = ("llama", "mistral", "mixtral", "qwen", "gemma", "olmo2", "utils")
+_USED_MODELS = ("llama", "mistral", "mixtral", "qwen", "gemma2", "gemma3_causal", "utils")
 
 
 def _fake_cuda():

@@ -13,6 +13,7 @@ from gemmtune_kernels.formats.mxfp4 import MXFP4
 from gemmtune_kernels.planning.context import Context, Limits
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.values.device import CATALOGUE, DeviceClass
+from gemmtune_kernels.values.dtypes import Element
 from gemmtune_kernels.values.errors import InfeasibleSpec, InvalidProblem
 from gemmtune_kernels.values.layout import FP8_BLOCK, GATED_ACTIVATIONS, Activation, GateUp, Scaling
 from gemmtune_server.workloads.model.projection import Projection, Role
@@ -29,6 +30,10 @@ _GPT_OSS_METHOD = "mxfp4"
 _METHODS_OF_ENGINES = ("", "awq", "gptq", "fp8", "compressed-tensors", "modelopt", _GPT_OSS_METHOD)
 _METHODS_OF_STACKED_EXPERTS = ("", "fp8", _GPT_OSS_METHOD, "compressed-tensors")
 _FORMATS_OF_ENGINES = ("w4a16", "w8a16", "w4a8", "fp8", "int8", "nvfp4", "mxfp4")
+_MODELS_OF_SGLANG = (
+    *("gemma2", "gemma3_text", "llama", "mistral", "mixtral", "phi3"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+)
 _GATES_OF_ENGINES = (Activation.GATED_SILU, Activation.GATED_GELU)
 """Servers apply any other activation themselves, unless it is that of gpt-oss's experts."""
 
@@ -58,6 +63,9 @@ class Caller:
         if not self.options.fuse_activations:
             return [replace(projection, activation=Activation.NONE)]
         return [projection]
+
+    def check_model(self, model_type: object) -> None:
+        """Raises `WorkloadError` if the integration takes no layer of such a model."""
 
     def check(self, projection: Projection, storage: Storage, method: str) -> None:
         """Raises `Left`. `method` is the checkpoint's `quant_method`."""
@@ -116,6 +124,8 @@ class Engine(Caller):
         return [projection]
 
     def check(self, projection: Projection, storage: Storage, method: str) -> None:
+        if projection.tied:
+            raise Left("its weight is tied to the embedding")
         if isinstance(storage, Lacking):
             return  # It is refused by name.
         if projection.name.endswith("kv_b_proj"):
@@ -165,15 +175,26 @@ class Vllm(Engine):
     most_sequences = 1024
     in_place_of_fp32 = "bf16"
 
-    def check(self, projection: Projection, storage: Storage, method: str) -> None:
-        if projection.tied:
-            raise Left("its weight is tied to the embedding")
-        super().check(projection, storage, method)
-
 
 class Sglang(Engine):
     name = "SGLang"
     in_place_of_fp32 = "fp16"
+
+    def check_model(self, model_type: object) -> None:
+        if model_type not in _MODELS_OF_SGLANG:
+            known = ", ".join(_MODELS_OF_SGLANG)
+            raise WorkloadError(f"SGLang keeps every layer of {model_type!r}, but not of {known}")
+
+    def launched(self, problem: Problem, projection: Projection, shard: Shard) -> Problem:
+        if projection.role is Role.HEAD and problem.format.quantised:
+            raise Left("it reads a quantised head's weight outside its method")
+        if projection.gathers_tokens and projection.activation is not Activation.GATED_SILU:
+            raise Left("the plug-in does not take their activation")
+        has_fp8_tokens = problem.dtype == "fp8" and problem.a_dtype is Element.E4M3
+        formats = ("w4a16", "w8a16") if projection.experts else ("w4a16", "w8a16", "int8")
+        if problem.format.quantised and not (has_fp8_tokens or problem.dtype in formats):
+            raise Left(f"gemmtune does not read its weights for this kind of {problem.dtype}")
+        return super().launched(problem, projection, shard)
 
 
 def caller_for(options: Options) -> Caller:

@@ -36,6 +36,7 @@ def read_model(
 ) -> None:
     """`place` is what the user wrote, and leads each message."""
     caller = caller_for(options)
+    caller.check_model(document.get("model_type"))
     types = ModelTypes(document, folder, options, caller.in_place_of_fp32)
     structure = _structure(json.dumps(document), has_transformers())
     layers, left_out = list_problems(structure.projections, types, caller, place, workload)

@@ -2,10 +2,13 @@
 
 import random
 
-from benchmarks.vllm.cases import BATCHES, LLAMA_8B, QWEN3_30B_A3B
+from benchmarks.engines.cases import BATCHES, LLAMA_8B, QWEN3_30B_A3B
 
 DECODE_COLUMNS = {batch: f"batch {batch}" for batch in BATCHES}
 PREFILL_COLUMN = "prefill"
+NEW_TOKENS = 11
+"""Prompts take up to three steps, which leaves eight or more in which the whole batch decodes."""
+PREFILLS = 2
 STEP_CACHE_TOKENS = 14 * 1024
 
 SERVED_COLUMNS = {requests: f"{requests} at once" for requests in (1, 16, 64)}

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
+COMPARED_LOGITS = 1024
+
 
 class Sample(NamedTuple):
     value: float
@@ -20,14 +22,14 @@ class Facts:
     """What an engine knows once it is warm. A server tells none of it."""
 
     profiled_bytes: int | None = None
-    """The most that PyTorch held during vLLM's profiling run, weights included."""
+    """The most that PyTorch held as the server sized its KV cache, weights included."""
     logits: list[float] = field(default_factory=list)
     """Some of those that follow one prompt, which is the same in every engine."""
     finite: bool = True
     distinct_tokens: int | None = None
     """In the last step of the largest batch. Experts are used evenly only if tokens vary."""
     methods: dict[str, int] = field(default_factory=dict)
-    """How many layers each of vLLM's methods, or of gemmtune's, runs."""
+    """How many layers each of the server's methods, or of gemmtune's, runs."""
 
 
 @dataclass

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 
-from benchmarks.vllm.cases import Case
-from benchmarks.vllm.engine import Engine
-from benchmarks.vllm.figures import Figures
+from benchmarks.engines.cases import Case
+from benchmarks.engines.engine import Engine
+from benchmarks.engines.figures import Figures
 
 _POLL_INTERVAL_S = 0.1
 _DRAIN_S = 0.5

@@ -7,18 +7,18 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from benchmarks.vllm.cases import BATCHES, PREFILL_TOKENS
+from benchmarks.engines.cases import BATCHES, PREFILL_TOKENS
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_server.workloads import Integration, Options, read_workloads
 
 _STOP_S = 30
 
 
-def timed_problems(models: Sequence[Path]) -> list[Problem]:
+def timed_problems(models: Sequence[Path], integration: Integration) -> list[Problem]:
     """At the timed batch sizes, and with the keys that the plug-in launches."""
     problems = []
     for tokens in (*BATCHES, PREFILL_TOKENS):
-        options = Options(m=(tokens,), integration=Integration.VLLM)
+        options = Options(m=(tokens,), integration=integration)
         layers = read_workloads(map(str, models), options).layers
         is_prefill = tokens == PREFILL_TOKENS  # The head sees only a prompt's last token.
         problems += [each for each in layers if not (is_prefill and "lm_head" in layers[each])]

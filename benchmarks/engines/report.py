@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from benchmarks.vllm import traffic
-from benchmarks.vllm.cases import OURS, PREFILL_TOKENS
-from benchmarks.vllm.figures import Figures
-from benchmarks.vllm.schedule import Comparison
+from benchmarks.engines import traffic
+from benchmarks.engines.cases import OURS, PREFILL_TOKENS, STOCK
+from benchmarks.engines.figures import Figures
+from benchmarks.engines.schedule import Comparison
 
 ABSENT = "n/a"
 _MEMORY_UTILISATION = 0.92  # vLLM's default.
@@ -16,8 +16,9 @@ _STEPS_LEGEND = f"""\
 Each cell is gemmtune's speed-up, then the GPU's time for one step in µs: the fastest of stock's
 choices / gemmtune. The batches have prompts of {_CONTEXTS} tokens, and the prefill has
 {PREFILL_TOKENS:,}. A time with * may include waits for the host. KV cache is gemmtune's capacity
-over stock's, from the memory that PyTorch holds during vLLM's profiling run. The last column is
-the RMS difference of gemmtune's logits from stock's, over the RMS of stock's."""
+over stock's, from the memory that PyTorch holds when the cache is sized. Logits differ by the RMS
+of their difference, over the RMS of stock's. The last column names stock's fastest kernel, or one
+for each cell."""
 _SERVING_LEGEND = f"""\
 Each cell is gemmtune's speed-up, then output tokens a second from `vllm serve`: the fastest of
 stock's choices / gemmtune. A request has {traffic.SERVED_PROMPT_TOKENS} tokens, and its answer
@@ -30,13 +31,17 @@ def markdown(comparisons: Sequence[Comparison], *, serving: bool, gpu_bytes: int
     columns = [*traffic.DECODE_COLUMNS.values(), traffic.PREFILL_COLUMN]
     columns = list(traffic.SERVED_COLUMNS.values()) if serving else columns
     headings = ["case", "layers", *columns, "start-up"]
-    headings += [] if serving else ["KV cache", "logits differ by"]
+    headings += [] if serving else ["KV cache", "logits differ by", "against"]
     rows = [headings, ["---"] * len(headings)]
     for each in comparisons:
         speeds = [_speed(each, column, higher_is_faster=serving) for column in columns]
         rows.append([each.case.name, str(each.case.layers), *speeds, _start_up(each)])
         if not serving:
-            rows[-1] += [_capacity(each, gpu_bytes), _logits_difference(each)]
+            rows[-1] += [
+                _capacity(each, gpu_bytes),
+                _logits_difference(each),
+                _rivals(each, columns),
+            ]
     table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     return "\n\n".join([table, *(line for each in comparisons for line in failures(each))])
 
@@ -69,13 +74,23 @@ def _speed(comparison: Comparison, column: str, *, higher_is_faster: bool) -> st
     return f"{speed_up:.3f}× ({both})"
 
 
+def _rivals(comparison: Comparison, columns: Sequence[str]) -> str:
+    def fastest(column: str) -> str:
+        sides = ((side, figures.median(column)) for side, figures in comparison.sides.items())
+        times = {side: time.value for side, time in sides if time and side != OURS}
+        return comparison.case.rivals[min(times, key=times.__getitem__)] if times else ABSENT
+
+    kernels = [fastest(column) for column in columns]
+    return kernels[0] if len(set(kernels)) == 1 else ", ".join(kernels)
+
+
 def _start_up(comparison: Comparison) -> str:
-    seconds = (comparison.sides[side].start_s for side in ("stock", OURS))
+    seconds = (comparison.sides[side].start_s for side in (STOCK, OURS))
     return " / ".join(ABSENT if each is None else f"{each:.0f}" for each in seconds)
 
 
 def _capacity(comparison: Comparison, gpu_bytes: int) -> str:
-    stock, ours = (comparison.sides[side].facts for side in ("stock", OURS))
+    stock, ours = (comparison.sides[side].facts for side in (STOCK, OURS))
     if not (stock and stock.profiled_bytes and ours and ours.profiled_bytes):
         return ABSENT
     usable_bytes = _MEMORY_UTILISATION * gpu_bytes
@@ -83,7 +98,7 @@ def _capacity(comparison: Comparison, gpu_bytes: int) -> str:
 
 
 def _logits_difference(comparison: Comparison) -> str:
-    stock, ours = (comparison.sides[side].facts for side in ("stock", OURS))
+    stock, ours = (comparison.sides[side].facts for side in (STOCK, OURS))
     if not (stock and any(stock.logits) and ours and ours.logits):
         return ABSENT
     return f"{math.dist(ours.logits, stock.logits) / math.hypot(*stock.logits):.1%}"

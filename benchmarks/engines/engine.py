@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks.vllm.figures import Facts, Figures, Round
+from benchmarks.engines.figures import Facts, Figures, Round
 
 ROOT = Path(__file__).parents[2]
 

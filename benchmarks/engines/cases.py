@@ -1,13 +1,13 @@
 """The models and formats that are compared, and the engines that each comparison takes."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 BATCHES = (1, 16, 64, 256)
 PREFILL_TOKENS = 4096
 GROUP_SIZE = 128
-OURS = "gemmtune"
+STOCK, OURS = "stock", "gemmtune"
 
 _SHARED = {
     "dtype": "bfloat16",
@@ -48,6 +48,8 @@ class Case:
     model: dict[str, Any]
     format: str
     layers: int
+    rivals: dict[str, str] = field(default_factory=lambda: {STOCK: "its default"})
+    """The kernel of each of stock's sides. Its default comes first."""
 
     @property
     def has_experts(self) -> bool:
@@ -59,10 +61,7 @@ class Case:
 
     @property
     def sides(self) -> tuple[str, ...]:
-        """Stock's default comes first. On Hopper, its 4-bit kernel is Machete."""
-        if self.format == "w4a16" and not self.has_experts:
-            return ("stock", "marlin", OURS)
-        return ("stock", OURS)
+        return (*self.rivals, OURS)
 
     def config(self) -> dict[str, Any]:
         config = self.model | {"num_hidden_layers": self.layers}
@@ -90,29 +89,13 @@ class Case:
         return int(weights) + self.cache_bytes(cache_tokens) + _WORKING_BYTES
 
 
-def all_cases(layers: int, expert_layers: int) -> dict[str, Case]:
+def all_cases(
+    layers: int, expert_layers: int, rivals: Mapping[str, dict[str, str]]
+) -> dict[str, Case]:
+    """`rivals` is by the name of a case."""
     cases = [Case(LLAMA_8B, name, layers) for name in _BYTES_PER_WEIGHT]
     cases += [Case(QWEN3_30B_A3B, name, expert_layers) for name in ("bf16", "fp8-block", "w4a16")]
-    return {case.name: case for case in cases}
-
-
-def engine_arguments(case: Case, side: str, model: Path, cache_tokens: int) -> dict[str, Any]:
-    """As `vllm.LLM` takes them."""
-    return {
-        "model": str(model),
-        "load_format": "dummy",
-        "worker_extension_cls": "benchmarks.vllm.loader.RandomWeights",
-        "skip_tokenizer_init": True,
-        "enable_prefix_caching": False,  # Every round repeats the same prompts.
-        "max_model_len": PREFILL_TOKENS + 64,
-        "max_num_batched_tokens": PREFILL_TOKENS,
-        "max_num_seqs": max(BATCHES),
-        "compilation_config": {"cudagraph_capture_sizes": list(BATCHES)},
-        "linear_backend": "marlin" if side == "marlin" else "auto",
-        # Given a cache's size, vLLM only checks that this fraction is free, so engines can share.
-        "kv_cache_memory_bytes": case.cache_bytes(cache_tokens),
-        "gpu_memory_utilization": 0.01,
-    }
+    return {case.name: replace(case, rivals=rivals.get(case.name, case.rivals)) for case in cases}
 
 
 def _quantisation(name: str, plain_modules: list[str]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Random weights that behave like trained ones, and depend only on each parameter's name.
 
-vLLM's own dummy weights are zero in FP8 and unwritten in 4 bits. Zeros draw less power, and send
+A server's dummy weights may be zero in FP8 and unwritten in 4 bits. Zeros draw less power, and send
 every token to the same experts. So does any bias that all weights share, so these have no mean.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from benchmarks.vllm.cases import GROUP_SIZE
+from benchmarks.engines.cases import GROUP_SIZE
 
 WEIGHT_STD = 0.016
 """About 1 / √hidden_size, at which a projection keeps its input's size."""

@@ -1,0 +1,1 @@
+"""SGLang with and without gemmtune, on random weights: `python -m benchmarks.sglang`."""

@@ -1,0 +1,63 @@
+"""What we cannot be sure of stays as SGLang has it, and the table says why."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.serving.checkpoints import RECIPES
+from tests.serving.judging import left
+from tests.serving.sglang.judging import assert_serves
+
+LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["o_proj"]}
+
+
+@pytest.mark.parametrize(
+    ("card", "options", "reason"),
+    [
+        ("h100", LORA, "LoRA adapters wrap it (--enable-lora)"),
+        ("h100", {"dtype": "float32"}, "not a 16-bit type"),
+        ("a100", {}, "no kernels tuned for sm_80"),
+    ],
+    ids=["lora", "fp32", "a100"],
+)
+def test_every_layer_is_left(card, options, reason, checkpoint, cpu_server):
+    server = cpu_server(card=card)
+    runner = "sglang.srt.model_executor.model_runner.ModelRunner"
+    server.patch("setattr", f"{runner}.init_lora_manager", dict)  # Adapters need a real card.
+    server.start(checkpoint("llama").folder, **options)
+    assert set(server.owners().values()) == {"sglang"}
+    assert len(server.separate_gates()) == 2
+    rows = [line for line in server.log().splitlines() if "  left: " in line]
+    assert len(rows) == 5
+    assert all(reason in row for row in rows)
+
+
+def test_a_model_that_is_not_known_is_left_whole(checkpoint, cpu_server):
+    model, server = checkpoint("llama"), cpu_server()
+    server.patch("setattr", "sglang.srt.models.llama.LlamaForCausalLM.__module__", "elsewhere")
+    server.start(model.folder)
+    assert set(left(server)) == set(server.owners())
+    assert all("does not know how LlamaForCausalLM" in text for text in left(server).values())
+    assert_serves(server, model)
+
+
+def test_a_head_that_is_tied_to_the_embedding_is_left(checkpoint, cpu_server):
+    model = checkpoint(replace(RECIPES["qwen2-awq"], settings={"tie_word_embeddings": True}))
+    server = cpu_server()
+    server.start(model.folder)
+    assert list(left(server)) == ["lm_head"]
+    assert "tied" in left(server)["lm_head"]
+    assert_serves(server, model)
+
+
+def test_a_head_in_fp32_is_left(checkpoint, cpu_server):
+    server = cpu_server()
+    server.start(checkpoint("llama").folder, enable_fp32_lm_head=True)
+    assert left(server) == {"lm_head": "left: logits are wanted in another type than the model's"}
+
+
+def test_experts_laid_out_for_another_runner_are_left(checkpoint, cpu_server):
+    server = cpu_server()
+    server.start(checkpoint("moe").folder, moe_runner_backend="flashinfer_cutlass")
+    assert set(left(server)) == {f"model.layers.{layer}.mlp.experts" for layer in (0, 1)}
+    assert all("--moe-runner-backend flashinfer_cutlass" in text for text in left(server).values())

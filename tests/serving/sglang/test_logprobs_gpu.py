@@ -1,0 +1,23 @@
+"""In a whole SGLang, our logprobs are as near to an fp32 reference as stock's are."""
+
+import pytest
+
+from tests.serving.logprobs import assert_as_near_as_stock, start_all
+from tests.serving.sglang import engine
+
+pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
+
+MODELS = ("moe-w4a16", "moe-fp8-block", "qwen2-fp8", "llama-w4a16")
+"""Between them they hold linears and experts in bf16, W4A16 and FP8. The slowest come first."""
+
+
+@pytest.fixture(scope="module")
+def engines(request, checkpoint, tmp_path_factory):
+    yield from start_all("sglang.srt.plugins", engine, request, checkpoint, tmp_path_factory)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logprobs_are_as_near_to_the_reference_as_stocks(name, engines, checkpoint):
+    stock, ours = engines[name]
+    assert_as_near_as_stock(name, checkpoint(name), stock, ours)
+    assert "cuda graph: True" in ours.log()
