@@ -37,7 +37,7 @@ _LEAVE_ALL = {
     ),
 }
 _PLAIN_LOADERS = ("auto", "safetensors", "fastsafetensors", "pt", "npcache", "mistral", "dummy")
-_OFF = (None, False, -1, "", "off", "serial", [])
+_OFF: tuple[object, ...] = (None, False, -1, "", "off", "serial", [])
 _USUAL_REQUESTS = 512
 
 

@@ -21,6 +21,7 @@ ON_THE_CPU = {
     "sampling_backend": "pytorch",
     "disable_custom_all_reduce": True,
     "disable_overlap_schedule": True,
+    "enforce_disable_flashinfer_allreduce_fusion": True,
 }
 
 

@@ -6,7 +6,7 @@ from tests.serving.judging import left
 from tests.serving.sglang.judging import assert_serves
 
 DENSE = ("qwen2-awq", "llama-gptq", "llama-w4a16", "qwen2-fp8", "biases")
-EXPERTS = ("shared-fp8", "moe-w4a16", "moe-awq", "moe-gptq", "moe-fp8-static")
+EXPERTS = ("shared-fp8", "moe-w4a16", "moe-awq", "moe-fp8-static")
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,13 @@ def test_shards_multiply_as_the_whole_does(name, ep, checkpoint, cpu_server):
     groups = {problem.groups for problem in server.launched() if problem.groups}
     assert groups == (set() if name in DENSE else {8 // ep})
     assert server.log().count("ready in") == 1
+
+
+def test_gptq_experts_whose_columns_are_divided_are_left(checkpoint, cpu_server):
+    server, method = cpu_server(), "sglang.srt.layers.quantization.gptq.gptq.GPTQMarlinMoEMethod"
+    server.patch("setattr", f"{method}.process_weights_after_loading", id)  # It needs a real card.
+    server.start(checkpoint("moe-gptq").folder, tp_size=2)
+    assert set(left(server)) == {f"model.layers.{layer}.mlp.experts" for layer in (0, 1)}
 
 
 def test_each_stage_of_a_pipeline_takes_its_own_layers(checkpoint, cpu_server):

@@ -186,6 +186,8 @@ class Sglang(Engine):
             raise WorkloadError(f"SGLang keeps every layer of {model_type!r}, but not of {known}")
 
     def launched(self, problem: Problem, projection: Projection, shard: Shard) -> Problem:
+        if projection.name.endswith("shared_expert_gate"):
+            raise Left("a kernel of its own reads its weight")
         if projection.role is Role.HEAD and problem.format.quantised:
             raise Left("it reads a quantised head's weight outside its method")
         if projection.gathers_tokens and projection.activation is not Activation.GATED_SILU:
@@ -195,6 +197,12 @@ class Sglang(Engine):
         if problem.format.quantised and not (has_fp8_tokens or problem.dtype in formats):
             raise Left(f"gemmtune does not read its weights for this kind of {problem.dtype}")
         return super().launched(problem, projection, shard)
+
+    def held(self, projection: Projection, shard: Shard, storage: Storage) -> Shard:
+        is_divided = shard.columns.size < shard.columns.whole
+        if projection.experts and is_divided and isinstance(storage, Gptq):
+            raise Left("it keeps the scales of GPTQ experts whole on every rank")
+        return super().held(projection, shard, storage)
 
 
 def caller_for(options: Options) -> Caller:
