@@ -12,7 +12,7 @@ from sglang.srt.layers.activation import SiluAndMul
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from sglang.srt.managers import scheduler  # noqa: F401
 from sglang.srt.model_executor import forward_batch_info
-from sglang.srt.models import qwen2_moe
+from sglang.srt.models import qwen2_moe, qwen3_moe
 from sglang.srt.platforms import current_platform
 from sglang.srt.utils import numa_utils
 
@@ -39,6 +39,7 @@ parallel_state.is_cuda_alike = lambda: False
 parallel_state.GroupCoordinator.__init__ = _with_gloo_alone(
     parallel_state.GroupCoordinator.__init__
 )
+qwen3_moe.enable_fused_set_kv_buffer = lambda *_: False
 qwen2_moe.fused_gate_sigmoid_mul_add = _add_shared_expert
 numa_utils.init_threads_binding = lambda *_, **__: None
 parallel_state.is_shm_available = lambda *_: False
