@@ -27,6 +27,11 @@ class Width(NamedTuple):
     def least_tile_k(self) -> int:
         return 64 if self.weight_bits == 16 else 128
 
+    @property
+    def is_unpacked(self) -> bool:
+        """Whether the weights pass through registers, to be made as wide as the tokens."""
+        return self.weight_bits < 8 or bool(self.unpacks_bytes)
+
     def __str__(self) -> str:
         tokens = f" with {16 if self.unpacks_bytes else 8}-bit activations"
         return f"{self.weight_bits}-bit weights" + (tokens if self.weight_bits == 8 else "")
@@ -152,6 +157,11 @@ class WideningMainloop(Mainloop):
         sets = tile.strips + (problem.scaling is Scaling.BLOCK)
         return sets * tile.strip_sums + _FRAGMENT_REGISTERS + 8
 
+    def hopper_objections(self, problem: Problem, tile: HopperTile) -> Iterator[str]:
+        yield from super().hopper_objections(problem, tile)
+        if tile.scales_sums:
+            yield "another kernel is the same, for weights that lie in rows"
+
 
 class BlobMainloop(Mainloop):
     """Weights that are packed in blobs, and unpacked in registers to the tokens' type."""
@@ -190,7 +200,7 @@ class BlobMainloop(Mainloop):
 class NibbleMainloop(BlobMainloop):
     layouts = dict.fromkeys(("int4", "int4_for_fp8"), (Element.U4,))
     layouts |= dict.fromkeys(("nvfp4", "mxfp4"), (Element.E2M1,))
-    width, fitted_layouts = NIBBLES, ("int4",)
+    width, fitted_layouts = NIBBLES, ("int4", "nvfp4", "mxfp4")
 
 
 class ByteMainloop(BlobMainloop):
@@ -204,7 +214,7 @@ class W4A8Mainloop(BlobMainloop):
 
     def hopper_registers(self, problem: Problem, tile: HopperTile) -> int:
         sums = (tile.strips + 1) * tile.strip_sums
-        return sums + _FRAGMENT_REGISTERS + _row_scale_registers(tile)
+        return sums + _FRAGMENT_REGISTERS + 8 + _row_scale_registers(tile)
 
     def hopper_objections(self, problem: Problem, tile: HopperTile) -> Iterator[str]:
         yield from super().hopper_objections(problem, tile._replace(scales_sums=1))
