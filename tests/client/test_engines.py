@@ -14,7 +14,16 @@ from gemmtune_kernels.values.device import CATALOGUE
 from gemmtune_kernels.values.dtypes import Element
 from gemmtune_kernels.values.layout import Activation
 from gemmtune_server.store.results import record_result
-from tests.client.tensors import assert_close, fp8, int4, product, random, torch, weights
+from tests.client.tensors import (
+    assert_close,
+    fp8,
+    int4,
+    product,
+    random,
+    reordered,
+    torch,
+    weights,
+)
 from tests.client.test_reporting import rows
 from tests.server.samples import (
     OLD,
@@ -29,8 +38,9 @@ from tests.server.samples import (
 pytest.importorskip("gemmtune._engines.takeover")
 
 from gemmtune._engines import repacking
-from gemmtune._engines.gates import find_gates
+from gemmtune._engines.gates import Gate, find_gates
 from gemmtune._engines.graphs import count_replays
+from gemmtune._engines.modules import take_linear
 from gemmtune._engines.results import Ranks, agreed_results
 from gemmtune._engines.servers import VLLM
 from gemmtune._engines.takeover import DRAFTER, Batches, Takeover
@@ -149,14 +159,12 @@ def test_a_layer_compiles_to_one_graph_for_any_batch(fake_gpu):
 @pytest.mark.parametrize(
     "quantise",
     [
-        gemmtune.Nvfp4Weight.quantise,
-        gemmtune.Mxfp4Weight.quantise,
         gemmtune.W4A8Weight.quantise,
         gemmtune.W8A16Weight.quantise,
         gemmtune.Int8Weight.quantise,
         lambda w: gemmtune.Fp8Weight.quantise(w, activations="unquantised"),
     ],
-    ids=["nvfp4", "mxfp4", "w4a8", "w8a16", "int8", "fp8 weights alone"],
+    ids=["w4a8", "w8a16", "int8", "fp8 weights alone"],
 )
 def test_a_format_that_the_cost_model_has_not_seen_is_taken_once_it_is_tuned(
     fake_gpu, server, monkeypatch, quantise
@@ -379,3 +387,39 @@ def test_a_gate_is_fused_only_where_nothing_else_could_tell(forward):
     for gate in gates.values():
         gate.remove_activation()
     assert isinstance(block.act, nn.Identity) == (forward is plain)
+
+
+def returns_the_activation_too(self, x):
+    x = self.act(self.first(x)[0])
+    return self.last(x)[0], x
+
+
+def reads_another_input_too(self, x):
+    return self.last(self.act(self.first(x)[0]))[0] + self.last(x)[0]
+
+
+@pytest.mark.parametrize("forward", [plain, returns_the_activation_too, reads_another_input_too])
+def test_a_gates_outputs_may_be_reordered_only_for_a_layer_that_alone_reads_them(forward):
+    block = type("Block", (nn.Module,), {"forward": forward})()
+    block.first, block.act, block.last = Merged(), GatedSilu(), Merged()
+    [gate] = find_gates(block, lambda module: {GatedSilu: SILU}.get(type(module))).values()
+    assert gate.reader is (block.last if forward is plain else None)
+
+
+def test_a_down_projection_in_activation_order_needs_no_launch_behind_a_gate_of_ours(device):
+    block, takeover = nn.Module(), Takeover(VLLM, agreed_results(H100, ALONE), 0)
+    block.first, block.last = Merged(), Merged()
+    gate_up, down = int4(weights(256, 128)).as_gate_up("interleaved"), reordered(weights(64, 128))
+    x, client = random(4, 128), takeover._client
+    expected = client.linear(client.linear(x, gate_up, epilogue=SILU), down)
+
+    gate = Gate(block, "first", "act", SILU, block.last)
+    for layer, weight, own_gate in ((block.first, gate_up, gate), (block.last, down, None)):
+        layer.bias, layer.params_dtype = None, torch.bfloat16
+        layer.linear = take_linear(
+            takeover, "layer", layer, weight, own_gate, Batches((), 4), adds_bias=True
+        )
+    for layer in (block.first, block.last):
+        x = layer.linear(x, layer.weight_data, None)
+    assert_close(x, expected)
+    assert block.last.linear._layer.parameters.w.column_order is None

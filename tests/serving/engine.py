@@ -1,5 +1,6 @@
 """`python -m tests.serving.engine CHECKPOINT ANSWERS MODE` serves `requests` in a whole vLLM."""
 
+from gemmtune_kernels.backends.families import cost
 from tests.serving.requests import BEST_TOKENS, CAPTURED, requests, run
 
 
@@ -46,4 +47,5 @@ def _plain(positions):
 
 
 if __name__ == "__main__":
+    cost.is_fitted = lambda problem: True  # As if every format were tuned.
     run(serve)

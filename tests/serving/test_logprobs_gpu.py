@@ -7,8 +7,11 @@ from tests.serving.logprobs import assert_as_near_as_stock, start_all
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
-MODELS = ("moe-w4a16", "shared-fp8", "qwen2-fp8", "llama-w4a16", "qwen2-awq", "llama-gptq")
-"""Between them they hold 16 bits, W4A16 and FP8 in each layout. The slowest come first."""
+MODELS = (
+    *("gpt-oss", "moe-fp4", "moe-w4a16", "shared-fp8", "8-bit", "fp4", "qwen2-fp8"),
+    *("reordered", "llama-w4a16", "qwen2-awq", "llama-gptq"),
+)
+"""Between them they hold every format, and FP8 in each layout. The slowest come first."""
 
 
 @pytest.fixture(scope="module")

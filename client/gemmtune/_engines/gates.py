@@ -23,6 +23,8 @@ class Gate(NamedTuple):
     projection: str
     activation: str
     epilogue: Activation
+    reader: nn.Module | None = None
+    """The only module that reads the activation's output, if that is known."""
 
     def remove_activation(self) -> None:
         parent, _, name = self.activation.rpartition(".")
@@ -69,15 +71,19 @@ def _gates_of(owner: nn.Module, epilogue_of: EpilogueOf) -> Iterator[Gate]:
         return
     calls = [node for node in graph.nodes if node.op == "call_module"]
     targets = [node.target for node in calls]
+    called_once = {node for node in calls if targets.count(node.target) == 1}
     for activation in calls:
         if epilogue := epilogue_of(owner.get_submodule(activation.target)):
-            projection = _sole_source(activation)
-            if (
-                projection
-                and projection in calls
-                and all(targets.count(node.target) == 1 for node in (projection, activation))
-            ):
-                yield Gate(owner, str(projection.target), str(activation.target), epilogue)
+            projection, user = _sole_source(activation), _sole_user(activation)
+            if projection and {projection, activation} <= called_once:
+                reader = owner.get_submodule(user.target) if user in called_once else None
+                yield Gate(owner, str(projection.target), str(activation.target), epilogue, reader)
+
+
+def _sole_user(node: fx.Node) -> Any:
+    """The call that alone reads this node, and reads nothing else."""
+    users = list(node.users)
+    return users[0] if len(users) == 1 and users[0].all_input_nodes == [node] else None
 
 
 def _sole_source(node: fx.Node) -> fx.Node | None:

@@ -10,6 +10,7 @@ from gemmtune._engines import repacking
 from gemmtune._engines.gates import Gate
 from gemmtune._engines.linear import EngineLinear
 from gemmtune._engines.takeover import Batches, Takeover
+from gemmtune_kernels.formats.gating import fold_column_order
 from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
 from gemmtune_kernels.values.layout import GateUp
 
@@ -38,6 +39,9 @@ def take_linear(
     bias = layer.bias
     if bias is not None and weight.gate_up is GateUp.INTERLEAVED:
         bias = _frozen(repacking.interleaved(bias, -1))
+    feeder = folded = takeover.feeders.pop(layer, None)
+    if feeder:
+        folded, weight = fold_column_order(feeder, weight)
     epilogue = gate.epilogue if gate else None
     linear = takeover.linear(
         name, weight, bias if adds_bias else None, epilogue, layer.params_dtype, batches
@@ -48,6 +52,10 @@ def take_linear(
         layer.bias = bias
     if gate:
         gate.remove_activation()
+        if gate.reader and bias is None:
+            takeover.feeders[gate.reader] = weight
+    if feeder and folded and folded is not feeder:
+        feeder.data.copy_(folded.data)
     return linear
 
 

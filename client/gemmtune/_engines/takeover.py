@@ -8,7 +8,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gemmtune._engines.graphs import count_replays
 from gemmtune._engines.linear import OPTIONS, EngineLinear
@@ -60,6 +60,8 @@ class Takeover:
 
     def __init__(self, server: Server, results: Results, ordinal: int) -> None:
         self.report = Report()
+        self.feeders: dict[nn.Module, Weight] = {}
+        """For a layer, the gated weight that we have taken and whose outputs it alone reads."""
         self._server = server
         self._results, self._client, self._ordinal = results, results.client, ordinal
         self._device = devices.gpu_info(ordinal).device_class

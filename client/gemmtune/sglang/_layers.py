@@ -20,6 +20,7 @@ from gemmtune._engines.weights.loaded import Loaded, read, scale_format
 from gemmtune.sglang import _options
 from gemmtune.sglang._methods import ExpertsMethod, LinearMethod
 from gemmtune.sglang._weights import READERS
+from gemmtune_kernels.formats.gating import fold_column_order
 from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
 from gemmtune_kernels.values.layout import Activation
 
@@ -88,7 +89,7 @@ def take_layers(takeover: Takeover, model: nn.Module, runner: Any, objection: st
 def _gates(model: nn.Module) -> dict[nn.Module, Gate]:
     """By name, since a known model's MLP branches on its batch, and so cannot be traced."""
     return {
-        mlp.gate_up_proj: Gate(mlp, "gate_up_proj", "act_fn", epilogue)  # type: ignore[misc]
+        mlp.gate_up_proj: Gate(mlp, "gate_up_proj", "act_fn", epilogue, mlp.down_proj)  # type: ignore[misc]
         for mlp in model.modules()
         if getattr(mlp, "gate_up_proj", None) and (epilogue := _epilogue_of(mlp))
     }
@@ -158,6 +159,7 @@ def _take_experts(takeover: Takeover, name: str, layer: Any, runner: Any, batche
     inner_n = layer.intermediate_size_per_partition
     gate_up = _read(layer, runner, [inner_n] * 2, gated=True, prefix="w13_")
     down = _read(layer, runner, [layer.hidden_size], gated=False, prefix="w2_")
+    gate_up, down = fold_column_order(gate_up, down)
     expert_map, dtype = _expert_map(layer, down.data.device), layer.params_dtype
     experts = takeover.experts(
         name, gate_up, down, Activation.GATED_SILU, expert_map, dtype, batches, layer.top_k
