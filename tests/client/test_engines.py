@@ -192,12 +192,12 @@ def test_a_service_hears_of_the_problems_that_keep_a_layer_from_being_taken(
     fake_gpu, server, monkeypatch
 ):
     monkeypatch.setenv("GEMMTUNE_SERVER", server.address)
-    takeover, linear = take(gemmtune.Nvfp4Weight.quantise(weights(64, 256)), Batches((4,), 4))
+    takeover, linear = take(gemmtune.W8A16Weight.quantise(weights(64, 256)), Batches((4,), 4))
     takeover.finish()
     takeover._client.close()
     assert linear is None
     missed = "SELECT problem_key, m FROM usage WHERE source = 'estimated' AND lookups > 0"
-    wanted = {("n=64 k=256 dtype=nvfp4", m) for m in (1, 2, 3, 4)}
+    wanted = {("n=64 k=256 dtype=w8a16", m) for m in (1, 2, 3, 4)}
     eventually(lambda: set(rows(server, missed)) == wanted)
 
 
@@ -421,5 +421,5 @@ def test_a_down_projection_in_activation_order_needs_no_launch_behind_a_gate_of_
         )
     for layer in (block.first, block.last):
         x = layer.linear(x, layer.weight_data, None)
-    assert_close(x, expected)
+    assert_close(x, expected.double())
     assert block.last.linear._layer.parameters.w.column_order is None

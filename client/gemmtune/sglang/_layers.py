@@ -1,6 +1,6 @@
 """Going through a model that SGLang has loaded, and taking the layers that we may."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -88,9 +88,10 @@ def take_layers(takeover: Takeover, model: nn.Module, runner: Any, objection: st
 
 def _gates(model: nn.Module) -> dict[nn.Module, Gate]:
     """By name, since a known model's MLP branches on its batch, and so cannot be traced."""
+    modules: Iterable[Any] = model.modules()
     return {
-        mlp.gate_up_proj: Gate(mlp, "gate_up_proj", "act_fn", epilogue, mlp.down_proj)  # type: ignore[misc]
-        for mlp in model.modules()
+        mlp.gate_up_proj: Gate(mlp, "gate_up_proj", "act_fn", epilogue, mlp.down_proj)
+        for mlp in modules
         if getattr(mlp, "gate_up_proj", None) and (epilogue := _epilogue_of(mlp))
     }
 
