@@ -39,7 +39,13 @@ struct IntegerBlob : BlobFrame<kCodeBits, 128 / kGroupSize * 64 * 3> {
     DEVICE Group(const Parameters& own)
         : scale{__byte_perm(own.scales, 0, 0x1010), __byte_perm(own.scales, 0, 0x3232)},
           zero{__byte_perm(own.zeros, kBase, 0x5050), __byte_perm(own.zeros, kBase, 0x5151)} {
-      if (kCodeBits == 8) zero[0] = signed_bytes(zero[0]), zero[1] = signed_bytes(zero[1]);
+      if constexpr (kCodeBits == 8) {
+        zero[0] = signed_bytes(zero[0]), zero[1] = signed_bytes(zero[1]);
+      } else {
+        const u32 high_zero = __byte_perm(own.zeros, 0, 0x4141) * 16 + kHighBase;
+        zero[1] = ptx::multiply_pairs<kHalf>(high_zero, kHighFactor | kSigns);  // To be added.
+        if (kQuartered) scale[1] = ptx::multiply_pairs<kHalf>(scale[1], kBf16Fours);
+      }
     }
   };
 
@@ -49,16 +55,39 @@ struct IntegerBlob : BlobFrame<kCodeBits, 128 / kGroupSize * 64 * 3> {
                             u32 (&fragment)[4]) {
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      const u32 code = kCodeBits == 4 ? ptx::and_or(codes.word(step) >> 4 * r, 0x000F000F, kBase)
-                                      : signed_bytes(codes.word(step, r / 2) >> r % 2 * 8);
-      fragment[r] = ptx::subtract_pairs<kHalf>(code, group.zero[r % 2]);
+      const u32 zero = group.zero[r % 2];
+      fragment[r] = kCodeBits == 8 ? byte_less(zero, codes.word(step, r / 2) >> r % 2 * 8)
+                                   : nibble_less(zero, codes.word(step) >> r / 2 * 8, r % 2);
       if (kScaled) fragment[r] = ptx::multiply_pairs<kHalf>(fragment[r], group.scale[r % 2]);
     }
+  }
+
+  // What the sums of weights that were unpacked without `kScaled` then need.
+  static DEVICE float sum_scale(const Parameters& own, int row_half) {
+    return own.scale(row_half) * (kQuartered && row_half ? 4.0f : 1.0f);
   }
 
  private:
   // In 4 bits both code and zero point keep this addend, and it cancels.
   static constexpr u32 kBase = kIntegerBase<kHalf>;
+
+  // A high nibble is read where it lies, which saves a shift, and the subtraction multiplies it too.
+  // fp16 takes 1024 + 16 × code, times 1 / 16. bf16 has only seven bits of mantissa, but from zero
+  // its numbers are evenly spaced for eight. The largest factor, 2^127, brings them to code / 4.
+  static constexpr bool kQuartered = kCodeBits == 4 && kHalf == Element::kBf16;
+  static constexpr u32 kHighBase = kQuartered ? 0 : kBase;
+  static constexpr u32 kHighFactor = kQuartered ? 0x7F007F00 : 0x2C002C00;
+  static constexpr u32 kBf16Fours = 0x40804080, kSigns = 0x80008000;
+
+  static DEVICE u32 nibble_less(u32 zero, u32 word, bool high) {
+    if (!high) return ptx::subtract_pairs<kHalf>(ptx::and_or(word, 0x000F000F, kBase), zero);
+    const u32 code = ptx::and_or(word, 0x00F000F0, kHighBase);
+    return ptx::fma_pairs<kHalf>(code, kHighFactor, zero);
+  }
+
+  static DEVICE u32 byte_less(u32 zero, u32 word) {
+    return ptx::subtract_pairs<kHalf>(signed_bytes(word), zero);
+  }
 
   static DEVICE u32 signed_bytes(u32 word) { return widen_signed_bytes<kHalf>(word); }
 };

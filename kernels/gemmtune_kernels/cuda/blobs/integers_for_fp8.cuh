@@ -22,6 +22,10 @@ struct BlobForFp8<true, kGroupSize> : IntegerBlob<Element::kBf16, 4, kGroupSize>
     const u32 signs = ptx::opaque(0x80808080 + zero) - codes;
     return ptx::and_or(signs, 0x80808080, ptx::byte_distances(codes, zero));
   }
+
+  static DEVICE float sum_scale(const typename BlobForFp8::Parameters& own, int row_half) {
+    return own.scale(row_half);
+  }
 };
 
 // For 16-bit tokens, a thread makes the words of integers.cuh from those of two others.

@@ -24,7 +24,8 @@ class Operand {
 
   DEVICE u64 at(u32 offset_bytes) const {
     constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = u64(8 * kSlabRowBytes >> 4) << 32;
-    return kSwizzle128 | kEightRowsApart | (start_ + (offset_bytes >> 4));
+    // As a 64-bit sum it is one uniform instruction. Put together from halves, it would be three.
+    return (kSwizzle128 | kEightRowsApart | start_) + (offset_bytes >> 4);
   }
 
  private:

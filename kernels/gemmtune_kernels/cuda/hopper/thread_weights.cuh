@@ -70,7 +70,9 @@ class ThreadWeights {
 #endif
 
 #if SCALES_SUMS || TOKEN_BITS == 8
-  DEVICE GroupScales scales() const { return {parameters_[0].scale(0), parameters_[0].scale(1)}; }
+  DEVICE GroupScales scales() const {
+    return {Blob::sum_scale(parameters_[0], 0), Blob::sum_scale(parameters_[0], 1)};
+  }
 #endif
 
  private:
