@@ -185,6 +185,7 @@ def test_an_unknown_type_is_refused_by_name_and_its_code_is_not_run(read, tmp_pa
         ("mistral", "MistralModel", False),
         ("llama", "LlamaForSequenceClassification", False),
         ("llama", "LlamaDrafter", True),
+        ("llama", "LlamaBidirectionalModel", False),
         ("xlm-roberta", "XLMRobertaModel", False),
         ("xlm-roberta", "XLMRobertaForMaskedLM", True),
         ("gpt2", "GPT2LMHeadModel", True),
@@ -198,10 +199,21 @@ def test_only_a_model_that_predicts_tokens_has_a_head(read, model_type, architec
     assert any(problem.n == 1000 for problem in problems) == has_head
 
 
-def test_a_multimodal_model_has_a_head_though_its_text_model_has_none(read):
-    text = DENSE | {"architectures": ["LlamaModel"]}
-    config = {"architectures": ["LlavaForConditionalGeneration"], "text_config": text}
-    assert Problem(1, 1000, 512) in read(json.dumps(config), m=(1,)).problems
+@pytest.mark.parametrize(
+    ("wrapper", "text_model", "has_head"),
+    [
+        ("LlavaForConditionalGeneration", "LlamaModel", True),
+        ("VisionLMHeadModel", "LlamaModel", True),
+        ("InternVLChatModel", "LlamaForCausalLM", True),
+        ("InternVLChatModel", None, True),
+        ("VisionEmbeddingModel", "LlamaModel", False),
+        ("LlavaForSequenceClassification", None, False),
+    ],
+)
+def test_a_multimodal_model_has_a_head_if_either_part_does(read, wrapper, text_model, has_head):
+    text = DENSE | {"architectures": text_model and [text_model]}
+    config = {"architectures": [wrapper], "text_config": text}
+    assert (Problem(1, 1000, 512) in read(json.dumps(config), m=(1,)).problems) == has_head
 
 
 def test_gpt2_names_and_multi_query(layers):

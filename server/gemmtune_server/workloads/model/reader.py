@@ -1,16 +1,16 @@
 """From a model's config to its problems."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from gemmtune_kernels.checkpoints.settings import TEXT_SECTIONS, sections_of
+from gemmtune_kernels.checkpoints.settings import TEXT_SECTIONS
 from gemmtune_kernels.formats import parse_format
 from gemmtune_server.workloads.model.callers import caller_for
+from gemmtune_server.workloads.model.head import has_head
 from gemmtune_server.workloads.model.problems import list_problems
 from gemmtune_server.workloads.model.projection import Structure
 from gemmtune_server.workloads.model.quantisation import ModelTypes
@@ -53,9 +53,6 @@ def has_transformers() -> bool:
 def _structure(config_json: str, may_trace: bool) -> Structure:
     """A trace takes seconds, and a model may be read for several cards."""
     document = json.loads(config_json)
-    if re.search("Generation|CausalLM", str(document.get("architectures"))):
-        for nested in sections_of(document)[1:]:  # Their own classes may have no head.
-            cast(dict[str, Any], nested).pop("architectures", None)
     config = Config(document)
     config.check_sizes()
     if (layer_count := config.count("num_hidden_layers")) > MAX_LAYERS:
@@ -66,12 +63,12 @@ def _structure(config_json: str, may_trace: bool) -> Structure:
 
         try:
             if section := known_section(document):
-                return trace(section)
+                return trace(section, has_head(document))
         except Untraceable:
             if not config.known:
                 raise
     if config.known:
-        return look_up(config)
+        return look_up(config, has_head(document))
     model_type = repr(config.model_type[:40])
     if may_trace:
         raise WorkloadError(

@@ -1,6 +1,5 @@
 """Walk through a model's layers."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +9,8 @@ from gemmtune_server.workloads.model.table.config import Config
 from gemmtune_server.workloads.model.table.feed_forward import feed_forward
 from gemmtune_server.workloads.workload import WorkloadError
 
-_LANGUAGE_MODEL = re.compile("CausalLM|MaskedLM|LMHead|DoubleHeads|ChatGLM")
-_OTHER_TASK = re.compile(r"(?:Model|Classification|QuestionAnswering)\b")
 
-
-def look_up(config: Config) -> Structure:
+def look_up(config: Config, has_head: bool | None) -> Structure:
     if config.flag("is_encoder_decoder"):
         raise WorkloadError(f"{config.model_type!r} is an encoder-decoder model: list its shapes")
     idle_layers = config.get("cross_attention_layers")  # These run only beside images.
@@ -33,19 +29,11 @@ def look_up(config: Config) -> Structure:
     if (embedding := config.count("word_embed_proj_dim") or hidden) != hidden:
         projections.insert(0, linear("project_in", hidden, embedding, Split.NOTHING))
         projections.append(linear("project_out", embedding, hidden, Split.NOTHING))
-    if _predicts_tokens(config):
+    if has_head or (has_head is None and not config.flag("encoder")):
         if config.flag("encoder"):
             projections.append(linear("lm_head.dense", hidden, hidden, Split.NOTHING, bias=True))
         projections.append(_output_head(config, embedding))
     return Structure(projections, config.defaulted_sizes)
-
-
-def _predicts_tokens(config: Config) -> bool:
-    """A model that embeds or classifies text has no output head."""
-    architectures = config.get("architectures")
-    if not architectures or _LANGUAGE_MODEL.search(str(architectures)):
-        return True
-    return not (config.flag("encoder") or _OTHER_TASK.search(str(architectures)))
 
 
 def _block(config: Config, layer: int, part: str) -> dict[str, Any]:

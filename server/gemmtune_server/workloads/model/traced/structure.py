@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 from gemmtune_kernels.checkpoints.gates import has_usual_forward
 from gemmtune_kernels.checkpoints.module_names import without_wrappers
 from gemmtune_kernels.values.layout import Activation
+from gemmtune_server.workloads.model.head import has_head
 from gemmtune_server.workloads.model.projection import Projection, Role, Split, Structure
 from gemmtune_server.workloads.model.traced import building
 from gemmtune_server.workloads.model.traced.experts import gate_of_experts
@@ -37,8 +38,10 @@ _IN_A_LAYER = re.compile(r"(.*?\.\d+\.)(.+)")
 _ROUTER = re.compile(r"(?:^|\.)(?:gate|router|shared_expert_gate)(?:\.|$)")
 
 
-def trace(section: Mapping[str, Any]) -> Structure:
-    """`section` is one that `building.known_section` gave."""
+def trace(section: Mapping[str, Any], with_head: bool | None) -> Structure:
+    """`section` is one that `building.known_section` gave. `with_head` is of the whole model."""
+    if with_head and has_head(section) is False:  # Its wrapper adds the head.
+        section = {**section, "architectures": None}
     try:
         with _quietly():
             config = building.parse_config(section)
@@ -72,6 +75,8 @@ def trace(section: Mapping[str, Any]) -> Structure:
             f"each module is taken to run once, since the whole fails ({_described(failure)})"
         )
     projections = [each for alike in by_source.values() for each in _merged(alike, model, saved)]
+    if with_head is False:  # The class that stands in for the named one may have had one.
+        projections = [each for each in projections if each.role is not Role.HEAD]
     return Structure(projections, building.defaulted_sizes(section, config), tuple(notes))
 
 
