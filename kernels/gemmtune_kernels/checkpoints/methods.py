@@ -20,8 +20,11 @@ LISTS_OF_UNQUANTISED = (
     "exclude_modules",
     "llm_int8_skip_modules",
 )
+LISTS_OF_BLOCKS = ("block_name_to_quantize", "to_quant_block_names")
+"""The first that is given holds the only blocks that are quantised."""
 OF_ANY_METHOD = {
     *LISTS_OF_UNQUANTISED,
+    *LISTS_OF_BLOCKS,
     *("quant_method", "method", "lm_head", "producer", "provider"),
     *("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype", "static_kv_granularity"),
     *("static_attention_dtype", "static_attention_granularity"),
@@ -31,7 +34,7 @@ OF_ANY_METHOD = {
 _OF_CALIBRATION = {
     # AutoGPTQ, Optimum and Transformers.
     *("damp_percent", "true_sequential", "dataset", "tokenizer", "batch_size", "pad_token_id"),
-    *("model_seqlen", "block_name_to_quantize", "module_name_preceding_first_block"),
+    *("model_seqlen", "module_name_preceding_first_block"),
     *("cache_block_outputs", "model_name_or_path", "model_file_base_name"),
     # GPTQModel.
     *("damp_auto_increment", "act_group_aware", "hyb_act", "mse", "calibration", "hessian"),
@@ -39,7 +42,7 @@ _OF_CALIBRATION = {
     # AutoRound, in whichever format it exports.
     *("autoround_version", "iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp", "train_bs"),
     *("enable_minmax_tuning", "enable_quanted_input", "enable_norm_bias_tuning", "scale_dtype"),
-    *("gradient_accumulate_steps", "low_gpu_mem_usage", "to_quant_block_names"),
+    *("gradient_accumulate_steps", "low_gpu_mem_usage"),
     *("act_bits", "act_data_type", "act_dynamic", "act_group_size", "act_sym"),
 }
 """These chose the codes, and have no bearing on what the codes mean."""

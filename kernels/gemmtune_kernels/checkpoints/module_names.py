@@ -28,6 +28,11 @@ class Module:
                 (self.runs if start else self.leading_runs).add(".".join(parts[start:stop]))
         self.runs |= self.leading_runs
 
+    def starts_with(self, prefix: str) -> bool:
+        """Letter by letter, since AutoRound names several blocks by all that their names share."""
+        start = without_wrappers(f"{prefix}.").rstrip(".")
+        return any(run.startswith(start) for run in self.leading_runs)
+
 
 class ModulePatterns:
     """Names or runs of names (`self_attn`, `model.layers.0.mlp`), globs, and `re:` patterns."""

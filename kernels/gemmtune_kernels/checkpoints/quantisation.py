@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gemmtune_kernels.checkpoints.config_groups import check_config, scheme_of_group
 from gemmtune_kernels.checkpoints.methods import (
+    LISTS_OF_BLOCKS,
     LISTS_OF_UNQUANTISED,
     scheme_of_experts,
     scheme_of_method,
@@ -30,6 +31,8 @@ class Quantisation:
     """A `quantization_config` as ordered rules, of which the first that names a module decides.
 
     Attributes:
+        blocks: If there are any, a layer whose name starts with none of them is quantised only
+            where a rule names it.
         covers_head: Whether the output head is quantised without a rule that names it.
         method: Its `quant_method`, less the name of any kernel.
         unknown: Settings whose names are not known, each with its value.
@@ -45,6 +48,8 @@ class Quantisation:
         self._rules: list[_Rule] = []
         self._default: Scheme | None = None
         self._add([name for each in LISTS_OF_UNQUANTISED for name in settings.names(each)], None)
+        lists = next(filter(None, map(settings.names, LISTS_OF_BLOCKS)), [])
+        self.blocks = [name.strip() for text in lists for name in text.split(",")]
         has_groups = bool(settings.get("config_groups"))
         self.covers_head = settings.flag("lm_head") or (has_groups and "ignore" in settings.values)
         groups_decide = has_groups and not settings.get("quant_algo")

@@ -345,6 +345,31 @@ def test_a_packing_that_cannot_be_loaded_is_refused_and_an_unknown_setting_noted
     assert any("twist = 1" in note for note in workload.notes)
 
 
+@pytest.mark.parametrize(
+    ("blocks", "dtypes"),
+    [
+        ({"block_name_to_quantize": "model.layers"}, ["w4a16"]),
+        ({"block_name_to_quantize": "model"}, ["w4a16"]),
+        ({"block_name_to_quantize": "visual.blocks,model.language_model.layers"}, ["w4a16"]),
+        ({"block_name_to_quantize": "model.layers.1"}, ["bf16", "w4a16"]),
+        ({"to_quant_block_names": [["model.layers.0"]]}, ["w4a16", "bf16"]),
+        ({"block_name_to_quantize": ["model.visual.blocks"]}, ["bf16"]),
+    ],
+)
+def test_only_the_named_blocks_are_quantised(layers, blocks, dtypes):
+    settings = {"quant_method": "auto-round", "extra_config": {"lm_head": {"bits": 8}}} | blocks
+    found = layers(DENSE | {"quantization_config": settings})
+    assert found["mlp.down_proj"] == " & ".join(f"3x512x1536 {dtype}" for dtype in dtypes)
+    assert found["lm_head"] == "3x1000x512 w8a16"
+
+
+def test_blocks_that_a_models_own_code_names_are_taken_to_be_all(read):
+    settings = {"quant_method": "auto-round", "block_name_to_quantize": "llm.model.layers"}
+    workload = read(json.dumps(DENSE | {"quantization_config": settings}), m=(1,))
+    assert Problem(1, 512, 1536, dtype="w4a16") in workload.problems
+    assert any("llm.model.layers" in note for note in workload.notes)
+
+
 def test_layers_may_have_settings_of_their_own(layers):
     own = {"model.layers.0.mlp.down_proj": {"bits": 16}, ".*\\.1\\..*o_proj": {"group_size": 32}}
     settings = {"quant_method": "auto-round", "bits": 4, "extra_config": own}

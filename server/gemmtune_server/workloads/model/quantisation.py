@@ -1,7 +1,8 @@
 """The types that each of a model's projections is launched with."""
 
 import itertools
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ _OTHER_NAMES = {
     "lm_head": ("embed_out", "output", "output_layer"),
 }
 """What quantisers, and models with code of their own, may call a module."""
+_OF_AN_ENCODER = re.compile("vision|visual|audio")
 
 
 class ModelTypes:
@@ -70,6 +72,7 @@ class ModelTypes:
         settings = None if self._imposed else find_settings(document, folder, _read_json)
         self.quantisation = Quantisation(settings)
         self.quantisation.require_understood(allow_unknown=True)
+        self.ignores_blocks = False
 
     def storage_of(self, projection: Projection, module: Part) -> Storage:
         is_head = projection.role is Role.HEAD
@@ -77,13 +80,21 @@ class ModelTypes:
             return None
         if self._imposed or not self.quantisation.schemes:
             return None if is_head else self._imposed
-        path = projection.layer + module.name
-        choices = [(name, *_OTHER_NAMES.get(name, ())) for name in path.split(".")]
-        spellings = [".".join(names) for names in itertools.product(*choices)]
-        spellings += [module.saved_as] if module.saved_as else []
-        names = Module(*(wrapper + spelling for wrapper in _WRAPPERS for spelling in spellings))
-        only_if_named = is_head and not self.quantisation.covers_head
-        return self.quantisation.scheme_of(names, only_if_named=only_if_named)
+        names = _names_of(projection, module)
+        is_covered = self.quantisation.covers_head if is_head else self._is_in_blocks(names)
+        return self.quantisation.scheme_of(names, only_if_named=not is_covered)
+
+    def find_blocks(self, projections: Iterable[Projection]) -> None:
+        """Ignore blocks that seem to be the language model's, under names of its own code."""
+        blocks = self.quantisation.blocks
+        modules = (_names_of(each, module) for each in projections for module in each.modules)
+        self.ignores_blocks = not (
+            all(map(_OF_AN_ENCODER.search, blocks)) or any(map(self._is_in_blocks, modules))
+        )
+
+    def _is_in_blocks(self, module: Module) -> bool:
+        blocks = self.quantisation.blocks
+        return self.ignores_blocks or not blocks or any(map(module.starts_with, blocks))
 
     def problem_fields(
         self, projection: Projection, storage: Storage, columns: Cut, interleaved: bool
@@ -115,6 +126,14 @@ def with_16_bit_tokens(storage: Storage) -> Storage:
 
 def in_activation_order(storage: Storage) -> bool:
     return isinstance(storage, Scheme) and storage.in_activation_order
+
+
+def _names_of(projection: Projection, module: Part) -> Module:
+    path = projection.layer + module.name
+    choices = [(name, *_OTHER_NAMES.get(name, ())) for name in path.split(".")]
+    spellings = [".".join(names) for names in itertools.product(*choices)]
+    spellings += [module.saved_as] if module.saved_as else []
+    return Module(*(wrapper + spelling for wrapper in _WRAPPERS for spelling in spellings))
 
 
 def _require_divisible(scheme: Scheme, weights: Format, columns: Cut) -> None:

@@ -39,6 +39,7 @@ def read_model(
     caller.check_model(document.get("model_type"))
     types = ModelTypes(document, folder, options, caller.in_place_of_fp32)
     structure = _structure(json.dumps(document), has_transformers())
+    types.find_blocks(structure.projections)
     layers, left_out = list_problems(structure.projections, types, caller, place, workload)
     workload.models.append(Model(name, layers, left_out))
     for assumption in _assumptions(document, structure, types, options):
@@ -93,5 +94,8 @@ def _assumptions(
         yield "--group-size changes nothing without --dtype w4a16, w8a16 or w4a8"
     if {"vision_config", "audio_config", "thinker_config"} & document.keys():
         yield "only the language model is read, not its vision or audio encoder"
+    if types.ignores_blocks:
+        blocks = ", ".join(types.quantisation.blocks)
+        yield f"no layer is known to be in {blocks:.80}, so all blocks are taken to be quantised"
     if settings := ", ".join(types.quantisation.unknown):
         yield f"loading would refuse these quantisation settings, which are not known: {settings}"
