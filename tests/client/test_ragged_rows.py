@@ -122,3 +122,11 @@ def test_a_header_with_an_impossible_padding_is_refused(padding):
     w = fp8(weights(N, K), scaling="channel")
     with pytest.raises(InvalidProblem, match=f"rows of 1376 cannot end in {padding} of it"):
         QuantisedWeight.restore((*w.header()[:-1], padding), w.state())
+
+
+def test_padded_and_bare_weights_may_be_joined():
+    w = fp8(weights(N, K), scaling="channel")
+    bare = Fp8Weight(w.data[:, :K], w.scales, "channel", "dynamic")
+    for join in (gemmtune.interleave_gate_up, lambda *parts: Fp8Weight.stack(parts)):
+        for parts in ((w, bare), (bare, w), (bare, bare)):
+            assert torch.equal(join(*parts).data, join(w, w).data)

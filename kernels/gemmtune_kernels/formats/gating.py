@@ -31,6 +31,7 @@ def interleave_gate_up(gate: Any, up: Any, *, axis: int | None = None) -> Any:
             raise InvalidProblem(f"the weight holds gate and up already, {part.gate_up}")
     biases = [part.bias if isinstance(part, Weight) else None for part in (gate, up)]
     gate, up = (part.data if isinstance(part, DenseWeight) else part for part in (gate, up))
+    gate, up = (part.padded() if isinstance(part, Weight) else part for part in (gate, up))
     if isinstance(up, QuantisedWeight):
         up.require_like(gate, "gate and up")
     if isinstance(gate, QuantisedWeight):

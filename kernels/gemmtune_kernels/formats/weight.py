@@ -234,6 +234,7 @@ class QuantisedWeight(Weight):
         """
         if not experts or any(getattr(expert, "groups", 0) for expert in experts):
             raise InvalidProblem("stack takes one or more weights, each a single matrix")
+        experts = [each.padded() if isinstance(each, Weight) else each for each in experts]
         first = experts[0]
         if not isinstance(first, QuantisedWeight):
             raise InvalidProblem(f"stack takes quantised weights, not {type(first).__name__}")
