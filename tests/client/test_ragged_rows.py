@@ -21,6 +21,8 @@ from tests.client.tensors import (
     weights,
 )
 
+TunedLinear = pytest.importorskip("gemmtune.torch").TunedLinear
+
 N, K, PADDED_K = 64, 1368, 1376
 FORMATS = {
     "fp8 block": fp8,
@@ -130,3 +132,11 @@ def test_padded_and_bare_weights_may_be_joined():
     for join in (gemmtune.interleave_gate_up, lambda *parts: Fp8Weight.stack(parts)):
         for parts in ((w, bare), (bare, w), (bare, bare)):
             assert torch.equal(join(*parts).data, join(w, w).data)
+
+
+def test_a_layer_that_was_built_on_the_meta_device_loads_its_weight():
+    w, client = fp8(weights(N, K), scaling="channel"), frozen_client()
+    shapes = torch.empty(N, K, dtype=torch.uint8, device="meta"), w.scales.to("meta")
+    layer = TunedLinear(client, Fp8Weight(*shapes, "channel", "dynamic")).to_empty(device="cpu")
+    layer.load_state_dict(TunedLinear(client, w).state_dict())
+    assert torch.equal(exact(layer.current_weight()), exact(w))

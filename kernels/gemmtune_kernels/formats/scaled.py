@@ -201,8 +201,11 @@ class ScaledWeight(QuantisedWeight):
         width = round_up(self.k, K_MULTIPLE)
         if self.k + self.padding == width:
             return self
-        with workbench(self.data) as bench:
-            data = bench.give(zero_padded(bench.take(self.data), self.n, width))
+        if getattr(self.data, "is_meta", False):  # Its values are yet to be loaded.
+            data = self.data.new_empty((*self.data.shape[:-1], width))
+        else:
+            with workbench(self.data) as bench:
+                data = bench.give(zero_padded(bench.take(self.data), self.n, width))
         return replace(self, data=data, padding=width - self.k)
 
     def problem_fields(self) -> dict[str, Any]:
