@@ -134,9 +134,11 @@ def test_padded_and_bare_weights_may_be_joined():
             assert torch.equal(join(*parts).data, join(w, w).data)
 
 
-def test_a_layer_that_was_built_on_the_meta_device_loads_its_weight():
-    w, client = fp8(weights(N, K), scaling="channel"), frozen_client()
-    shapes = torch.empty(N, K, dtype=torch.uint8, device="meta"), w.scales.to("meta")
+@pytest.mark.parametrize("k", [K, PADDED_K])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn])
+def test_a_layer_that_was_built_on_the_meta_device_loads_its_weight(k, dtype):
+    w, client = fp8(weights(N, k), scaling="channel"), frozen_client()
+    shapes = torch.empty(N, k, dtype=dtype, device="meta"), w.scales.to("meta")
     layer = TunedLinear(client, Fp8Weight(*shapes, "channel", "dynamic")).to_empty(device="cpu")
     layer.load_state_dict(TunedLinear(client, w).state_dict())
     assert torch.equal(exact(layer.current_weight()), exact(w))

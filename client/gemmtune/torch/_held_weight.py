@@ -34,6 +34,7 @@ class HeldWeight(nn.Module):
             layer: Any = self  # PyTorch leaves the hooks' types out.
             layer.register_state_dict_post_hook(_save_header)
             layer.register_load_state_dict_pre_hook(_check_header)
+            layer.register_load_state_dict_pre_hook(_keep_bits)
             layer.register_load_state_dict_post_hook(_follow_loaded_state)
         else:
             if isinstance(weight, Weight):
@@ -103,6 +104,14 @@ def _padded(header: list[int], arrays: Mapping[str, Any]) -> QuantisedWeight | N
         return QuantisedWeight.restore(header, arrays).padded()
     except InvalidProblem:
         return None
+
+
+def _keep_bits(layer: HeldWeight, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """FP8 codes come as bytes or as floats, and a copy would convert one to the other by value."""
+    key, own = f"{prefix}weight_data", layer.get_buffer("weight_data")
+    saved = state.get(key)
+    if isinstance(saved, Tensor) and saved.dtype != own.dtype and saved.itemsize == own.itemsize:
+        state[key] = saved.view(own.dtype)
 
 
 def _follow_loaded_state(layer: HeldWeight, _: object) -> None:
