@@ -50,6 +50,15 @@ def test_a_head_that_is_tied_to_the_embedding_is_left(checkpoint, cpu_server):
     assert_serves(server, model)
 
 
+def test_a_layer_whose_scales_were_not_loaded_is_left(checkpoint, cpu_server):
+    """SGLang's Llama renames `weight_scale_inv`, and then finds no parameter of the new name."""
+    server = cpu_server()
+    server.start(checkpoint(RECIPES["llama-fp8-block"]).folder)
+    assert set(left(server)) == set(server.owners()) - {"lm_head"}
+    assert all("did not load its scales" in text for text in left(server).values())
+    assert len(server.separate_gates()) == 2
+
+
 def test_a_head_in_fp32_is_left(checkpoint, cpu_server):
     server = cpu_server()
     server.start(checkpoint("llama").folder, enable_fp32_lm_head=True)

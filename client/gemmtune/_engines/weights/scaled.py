@@ -1,6 +1,7 @@
 """FP8 and int8, which a server holds as plain matrices with scales beside them."""
 
 import torch
+from torch import Tensor
 
 from gemmtune._engines import repacking
 from gemmtune._engines.takeover import Left
@@ -44,9 +45,15 @@ def _weight(kind: type[ScaledWeight], loaded: Loaded, tokens: Tokens) -> Weight:
     scaling = Scaling.BLOCK if block else Scaling.CHANNEL
     if scales.ndim < matrix.ndim and scales.shape != matrix.shape[:-1]:
         # Projections that were merged on disk have one scale, and the others are marked as unset.
-        unset = scales <= torch.finfo(scales.dtype).min
-        scales, scaling = torch.where(unset, scales.max(), scales), Scaling.TENSOR
+        scales, scaling = torch.where(_is_unset(scales), scales.max(), scales), Scaling.TENSOR
+    if _is_unset(scales).any():  # SGLang's Llama looks for a block's scales under another name.
+        raise Left("the server did not load its scales, so its outputs will be wrong")
     input_scales = loaded["input_scale"] if tokens is Tokens.STATIC else None
     return repacking.byte_weight(
         kind, matrix, scales, scaling, loaded.widths, tokens, input_scales, loaded.gated
     )
+
+
+def _is_unset(scales: Tensor) -> Tensor:
+    """A server fills them with the least fp32 before it loads any."""
+    return scales.float() <= torch.finfo(torch.float32).min
