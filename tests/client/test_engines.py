@@ -406,7 +406,7 @@ def test_a_gates_outputs_may_be_reordered_only_for_a_layer_that_alone_reads_them
     assert gate.reader is (block.last if forward is plain else None)
 
 
-def test_a_down_projection_in_activation_order_needs_no_launch_behind_a_gate_of_ours(device):
+def test_a_down_projection_in_activation_order_needs_no_launch_behind_a_gate_of_ours(fake_gpu):
     block, takeover = nn.Module(), Takeover(VLLM, agreed_results(H100, ALONE), 0)
     block.first, block.last = Merged(), Merged()
     gate_up, down = int4(weights(256, 128)).as_gate_up("interleaved"), reordered(weights(64, 128))
