@@ -14,13 +14,12 @@ from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabPara
 from torch import Tensor, nn
 
 from gemmtune._engines.gates import Gate
-from gemmtune._engines.modules import TIED, keep_only, take_linear, with_shared_weights
+from gemmtune._engines.modules import TIED, take_experts, take_linear, with_shared_weights
 from gemmtune._engines.takeover import Batches, Left, Takeover
 from gemmtune._engines.weights.loaded import Loaded, read, scale_format
 from gemmtune.sglang import _options
 from gemmtune.sglang._methods import ExpertsMethod, LinearMethod
 from gemmtune.sglang._weights import READERS
-from gemmtune_kernels.formats.gating import fold_column_order
 from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
 from gemmtune_kernels.values.layout import Activation
 
@@ -160,16 +159,12 @@ def _take_experts(takeover: Takeover, name: str, layer: Any, runner: Any, batche
     inner_n = layer.intermediate_size_per_partition
     gate_up = _read(layer, runner, [inner_n] * 2, gated=True, prefix="w13_")
     down = _read(layer, runner, [layer.hidden_size], gated=False, prefix="w2_")
-    gate_up, down = fold_column_order(gate_up, down)
-    expert_map, dtype = _expert_map(layer, down.data.device), layer.params_dtype
-    experts = takeover.experts(
-        name, gate_up, down, Activation.GATED_SILU, expert_map, dtype, batches, layer.top_k
+    expert_map = _expert_map(layer, down.data.device)
+    experts = take_experts(
+        takeover, name, layer, gate_up, down, Activation.GATED_SILU, expert_map, batches
     )
 
-    if isinstance(gate_up, QuantisedWeight):
-        keep_only(layer, {"w13_": gate_up, "w2_": down})
     layer.dispatcher.skip_local_expert_mapping = True  # Our routing reads `expert_map`.
-    del layer.quant_method  # It may be a module, which only a module can replace.
     layer.quant_method = ExpertsMethod(experts)
 
 

@@ -16,12 +16,11 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from gemmtune._engines.gates import Gate, find_gates
-from gemmtune._engines.modules import TIED, keep_only, take_linear, with_shared_weights
+from gemmtune._engines.modules import TIED, take_experts, take_linear, with_shared_weights
 from gemmtune._engines.takeover import Batches, Left, Takeover
 from gemmtune._engines.weights.loaded import Loaded, scale_format
 from gemmtune.vllm._methods import ExpertsMethod, QuantisedMethod, dense_method
 from gemmtune.vllm._weights import GPT_OSS_METHOD, read_weight
-from gemmtune_kernels.formats.gating import fold_column_order
 from gemmtune_kernels.formats.weight import QuantisedWeight
 from gemmtune_kernels.values.dtypes import Element
 from gemmtune_kernels.values.layout import Activation
@@ -137,16 +136,11 @@ def _take_experts(takeover: Takeover, name: str, layer: Any, config: Any) -> Non
     method, scales = layer.quant_method, scale_format(config.model_config.hf_config)
     gate_up = read_weight(Loaded(layer, method, [inner_n] * 2, True, scales, "w13_"))
     down = read_weight(Loaded(layer, method, [layer.hidden_size], False, scales, "w2_"))
-    gate_up, down = fold_column_order(gate_up, down)
-    dtype, batches = layer.params_dtype, _batches(config)
-    experts = takeover.experts(
-        name, gate_up, down, epilogue, layer.expert_map, dtype, batches, layer.top_k
+    experts = take_experts(
+        takeover, name, layer, gate_up, down, epilogue, layer.expert_map, _batches(config)
     )
 
     moe.hidden_dim = gate_up.view().shape[-1]  # vLLM pads the tokens to this.
-    if isinstance(gate_up, QuantisedWeight):
-        keep_only(layer, {"w13_": gate_up, "w2_": down})
-    del layer.quant_method  # It may be a module, which only a module can replace.
     layer.quant_method = ExpertsMethod(moe, experts)
 
 
