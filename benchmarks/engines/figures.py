@@ -1,5 +1,7 @@
 """What an engine tells the benchmark."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
@@ -30,6 +32,11 @@ class Facts:
     """In the last step of the largest batch. Experts are used evenly only if tokens vary."""
     methods: dict[str, int] = field(default_factory=dict)
     """How many layers each of the server's methods, or of gemmtune's, runs."""
+
+
+def count_methods(layers: Iterable[object]) -> dict[str, int]:
+    methods = filter(None, (getattr(layer, "quant_method", None) for layer in layers))
+    return dict(Counter(f"{type(each).__module__}.{type(each).__name__}" for each in methods))
 
 
 @dataclass

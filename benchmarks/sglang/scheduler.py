@@ -1,13 +1,12 @@
 """SGLang's scheduler process, given random weights and a timer round its steps."""
 
-from collections import Counter
 from multiprocessing.queues import SimpleQueue
 from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks.engines.cases import PREFILL_TOKENS
-from benchmarks.engines.figures import COMPARED_LOGITS, Facts, Sample
+from benchmarks.engines.figures import COMPARED_LOGITS, Facts, Sample, count_methods
 from benchmarks.engines.step_timer import StepTimer
 from benchmarks.engines.traffic import DECODE_COLUMNS, PREFILL_COLUMN
 from benchmarks.engines.weights import randomise
@@ -62,6 +61,5 @@ def run(news: "SimpleQueue[Facts | Step]", *arguments: Any, **options: Any) -> N
 
 def _facts(model: torch.nn.Module) -> Facts:
     torch.cuda.empty_cache()  # As SGLang does before it sizes its cache.
-    methods = filter(None, (getattr(layer, "quant_method", None) for layer in model.modules()))
-    names = Counter(f"{type(each).__module__}.{type(each).__name__}" for each in methods)
-    return Facts(profiled_bytes=torch.cuda.memory_reserved(), methods=dict(names))
+    methods = count_methods(model.modules())
+    return Facts(profiled_bytes=torch.cuda.memory_reserved(), methods=methods)

@@ -1,7 +1,6 @@
 """An engine that times its own steps on the GPU, from the first kernel to the last."""
 
 import functools
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from vllm.v1.worker.gpu_worker import Worker
 
 from benchmarks.engines.cases import PREFILL_TOKENS
 from benchmarks.engines.engine import Benchmark
-from benchmarks.engines.figures import COMPARED_LOGITS, Facts, Round
+from benchmarks.engines.figures import COMPARED_LOGITS, Facts, Round, count_methods
 from benchmarks.engines.traffic import (
     DECODE_COLUMNS,
     NEW_TOKENS,
@@ -79,8 +78,7 @@ def _warm_up(llm: LLM, model: Any, facts: Facts) -> None:
         for batch in DECODE_COLUMNS:
             facts.distinct_tokens = len(set(_decode(llm, batch)))
         _prefill(llm)
-    methods = filter(None, (getattr(layer, "quant_method", None) for layer in model.modules()))
-    facts.methods = dict(Counter(f"{type(m).__module__}.{type(m).__name__}" for m in methods))
+    facts.methods = count_methods(model.modules())
     torch.cuda.empty_cache()
 
 

@@ -25,6 +25,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from tests.serving import cpu_kernels, engine
+from tests.serving.judging import owners
 from tests.serving.serving_gpu import ServingGpu, live_bytes
 
 _OPTIONS = {
@@ -101,18 +102,7 @@ class Rank:
         return "\n".join(record.getMessage() for record in self._log)
 
     def owners(self):
-        """For each layer that multiplies, the package whose method it has."""
-        layers = {
-            name: layer
-            for name, layer in self._model.named_modules()
-            if isinstance(layer, LinearBase | RoutedExperts)
-        }
-        if hasattr(getattr(self._model, "lm_head", None), "quant_method"):
-            layers["lm_head"] = self._model.lm_head
-        return {
-            name: type(layer.quant_method).__module__.partition(".")[0]
-            for name, layer in layers.items()
-        }
+        return owners(self._model, LinearBase | RoutedExperts)
 
     def separate_gates(self):
         modules = self._model.named_modules(remove_duplicate=False)

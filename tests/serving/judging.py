@@ -22,6 +22,17 @@ def assert_computes(server, model, prompt=PROMPT):
     assert errors.max() < WRONG_ROW
 
 
+def owners(model, multiplying):
+    """For the head and each layer of the types `multiplying`, the package whose method it has."""
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, multiplying)}
+    if hasattr(getattr(model, "lm_head", None), "quant_method"):
+        layers["lm_head"] = model.lm_head
+    return {
+        name: type(layer.quant_method).__module__.partition(".")[0]
+        for name, layer in layers.items()
+    }
+
+
 class Errors(NamedTuple):
     """Of each token's logprobs."""
 

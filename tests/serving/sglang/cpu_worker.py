@@ -20,6 +20,7 @@ from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.models import registry  # noqa: F401
 
+from tests.serving.judging import owners
 from tests.serving.serving_gpu import ServingGpu, live_bytes
 from tests.serving.sglang import engine
 
@@ -79,15 +80,7 @@ class Rank:
         self._runner, self._model, self._gpu = runner, runner.model, gpu
 
     def owners(self):
-        """For each layer that multiplies, the package whose method it has."""
-        modules = self._model.named_modules()
-        layers = {name: each for name, each in modules if isinstance(each, LinearBase | FusedMoE)}
-        if hasattr(getattr(self._model, "lm_head", None), "quant_method"):
-            layers["lm_head"] = self._model.lm_head
-        return {
-            name: type(layer.quant_method).__module__.partition(".")[0]
-            for name, layer in layers.items()
-        }
+        return owners(self._model, LinearBase | FusedMoE)
 
     def separate_gates(self):
         modules = self._model.named_modules(remove_duplicate=False)
