@@ -188,6 +188,12 @@ def test_a_format_that_the_cost_model_has_not_seen_is_taken_once_it_is_tuned(
     assert list(takeover.report.taken) == ["layer"]
 
 
+@pytest.mark.parametrize("kind", [gemmtune.Nvfp4Weight, gemmtune.Mxfp4Weight])
+def test_fp4_is_taken_before_it_is_tuned(fake_gpu, kind):
+    takeover, _ = take(kind.quantise(weights(64, 256)))
+    assert (list(takeover.report.taken), takeover.report.left) == (["layer"], {})
+
+
 def test_a_service_hears_of_the_problems_that_keep_a_layer_from_being_taken(
     fake_gpu, server, monkeypatch
 ):

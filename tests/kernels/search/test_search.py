@@ -178,7 +178,8 @@ def test_a_disturbed_race_is_run_again_and_marked_if_that_does_not_help(gpu, dis
 
 
 @pytest.mark.parametrize(
-    ("m", "budget_s", "stops"), [(64, None, True), (128, None, False), (1024, 0, True)]
+    ("m", "budget_s", "stops"),
+    [(64, None, True), (128, None, False), (1024, None, False), (1024, 0, True)],
 )
 def test_a_heavy_final_outlasts_the_burst_unless_the_budget_is_spent(m, budget_s, stops):
     gpu = ScriptedGpu(PROBLEM.with_m(m))
