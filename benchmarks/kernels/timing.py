@@ -5,6 +5,7 @@ import math
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -51,14 +52,13 @@ def capture(contender: Contender) -> Graph:
 
     graph = torch.cuda.CUDAGraph()
     gc.disable()  # Freeing a dead graph would spoil the capture.
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
+    with ExitStack() as undo:
+        undo.callback(gc.enable)
+        graph.capture_begin(capture_error_mode="thread_local")
+        undo.callback(graph.capture_end)
         for weights in earlier:
             launch(weights)
         output = launch(last)
-    finally:
-        gc.enable()
-        graph.capture_end()
 
     if contender.expected is not None:
         output.fill_(math.nan)

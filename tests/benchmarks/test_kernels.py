@@ -1,6 +1,8 @@
 """Each table of the kernel benchmarks on the fake GPU, with a small layer and no timing."""
 
+import gc
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -53,3 +55,13 @@ def test_a_table_launches_what_it_tunes_and_gets_what_it_expects(name, fake_gpu,
     contender, rival = table.comparisons[0]
     text = report.markdown(table, Figures(name, "card", "versions", bench.rows), per_layer=True)
     assert f"{contender} over {rival}" in text
+
+
+def test_a_capture_that_cannot_begin_leaves_the_garbage_collector_on(monkeypatch):
+    graph = Mock(**{"capture_begin.side_effect": RuntimeError("cannot begin")})
+    monkeypatch.setattr("torch.cuda.CUDAGraph", lambda: graph)
+    monkeypatch.setattr("torch.cuda.Event", Mock(**{"return_value.elapsed_time.return_value": 1}))
+    with pytest.raises(RuntimeError, match="cannot begin"):
+        timing.capture(timing.Contender(Mock(), [None]))
+    assert gc.isenabled()
+    graph.capture_end.assert_not_called()
