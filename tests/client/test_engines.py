@@ -273,6 +273,11 @@ def test_the_table_counts_layers_that_are_alike_and_how_problems_are_known(fake_
     assert " ".join(problems).startswith("problems: 0 measured, 0 nearest, 2 estimated;")
 
 
+def test_the_table_names_the_calls_that_will_be_refused(fake_gpu):
+    takeover, _ = take(int4(weights(64, 256)), Batches((2,), 2))
+    assert "  refused when called: reload, save" in takeover.finish(["reload", "save"]).splitlines()
+
+
 @pytest.fixture
 def graphs(fake_gpu, monkeypatch):
     """Takes the place of PyTorch's class."""

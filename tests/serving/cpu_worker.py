@@ -12,6 +12,7 @@ from tests.serving import fake_h100  # noqa: F401
 
 # isort: split
 from vllm.compilation.counter import compilation_counter
+from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.activation import SiluAndMul
@@ -72,8 +73,9 @@ class Rank:
         cpu_kernels.add_those_of_an_engine()
         return engine.serve(folder, compiled=False)
 
-    def call(self, method):
-        return getattr(self._worker, method)()
+    def call(self, method, **options):
+        with set_current_vllm_config(self._config):
+            return getattr(self._worker, method)(**options)
 
     @torch.inference_mode()
     def logprobs(self, tokens):

@@ -1,9 +1,12 @@
 """Switching the plug-in on and off, and what it refuses."""
 
 import pytest
+from safetensors.torch import load_file
 
 from gemmtune import InvalidOption
 from gemmtune._engines.servers import VLLM
+from tests.serving.checkpoints import Recipe
+from tests.serving.formats import CompressedTensors
 from tests.serving.judging import assert_computes
 from tests.serving.releases import not_in_oldest
 
@@ -43,10 +46,29 @@ def test_a_feature_is_refused_at_start_up_by_name(feature, options, checkpoint, 
 def test_calls_that_need_stocks_weights_are_refused_and_harm_nothing(checkpoint, cpu_server):
     model, server = checkpoint("qwen2-awq"), cpu_server()
     server.start(model.folder)
-    for call in ("reload_weights", "reset_weights", "save_sharded_state", "save_tensorized_model"):
+    calls = ("reload_weights", "reset_weights", "save_sharded_state", "save_tensorized_model")
+    assert f"refused when called: {', '.join(calls)}" in server.log()
+    for call in calls:
         with pytest.raises(InvalidOption, match=call):
             server.call(call)
     assert_computes(server, model)
+
+
+def test_weights_are_reloaded_where_no_layer_was_taken(checkpoint, cpu_server):
+    model, server = checkpoint("llama"), cpu_server(card="a100")
+    server.start(model.folder, load_format="dummy")
+    assert "refused" not in server.log()
+    weights = load_file(model.folder / "model.safetensors")
+    server.call("reload_weights", weights_iterator=list(weights.items()))
+    assert_computes(server, model)
+
+
+def test_a_stage_that_took_no_layer_refuses_with_the_others(checkpoint, cpu_server):
+    model = checkpoint(Recipe("llama", CompressedTensors, {r".*layers\.0.*_proj$": "int8-zeros"}))
+    server = cpu_server(ranks=2)
+    server.start(model.folder, pipeline_parallel_size=2)
+    assert "taken:" not in server.log()
+    assert "refused when called: reload_weights" in server.log()
 
 
 @pytest.mark.parametrize(

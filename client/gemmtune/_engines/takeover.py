@@ -129,8 +129,11 @@ class Takeover:
             sorted(self.report.taken.items()),
         )[:16]
 
-    def finish(self) -> str:
-        """Compile and load every kernel, so that no request waits for one. Returns the table."""
+    def finish(self, refused: Sequence[str] = ()) -> str:
+        """Compile and load every kernel, so that no request waits for one.
+
+        Returns the table, which names the server's calls that are `refused` from now on.
+        """
         started, chooser = time.perf_counter(), self._client._chooser
         selections = [chooser.select(problem, self._ordinal) for problem in self._problems]
         chooser.warm(selections)
@@ -141,7 +144,7 @@ class Takeover:
         heading = f"gemmtune {metadata.version('gemmtune')} on {self._device}"
         answers = [selection.answer() for selection in selections]
         elapsed_s = self._elapsed_s + time.perf_counter() - started
-        return self.report.table(heading, self._results.origin, answers, elapsed_s)
+        return self.report.table(heading, self._results.origin, answers, elapsed_s, refused)
 
     def report_use(self, model_name: str) -> None:
         """A service hears of the model, and of graphs that are captured after this call."""

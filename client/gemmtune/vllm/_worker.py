@@ -40,14 +40,12 @@ def attach(worker: Any) -> None:
         refuse("model sharing")
     if not isinstance(config.additional_config, dict):
         refuse("an additional_config that is not a dict")
-    for name in _NEED_STOCK_WEIGHTS:
-        setattr(worker, name, partial(refuse, name))
-    worker.load_model = partial(_load_model, worker.load_model, config)
+    worker.load_model = partial(_load_model, worker, worker.load_model)
 
 
-def _load_model(load_model: Any, config: Any, *arguments: Any, **options: Any) -> None:
+def _load_model(worker: Any, load_model: Any, *arguments: Any, **options: Any) -> None:
     """vLLM loads and shards each model, a drafter too. We step in before it repacks them."""
-    ordinal = devices.current_ordinal()
+    config, ordinal = worker.vllm_config, devices.current_ordinal()
     takeover = Takeover(VLLM, _results(ordinal), ordinal)
     with VLLM.expected_hooks():
         process_weights = base_loader.process_weights_after_loading
@@ -68,10 +66,20 @@ def _load_model(load_model: Any, config: Any, *arguments: Any, **options: Any) -
     if not (takeover.report.taken or takeover.report.left):
         takeover.report.left["all"] = f"the {config.load_config.load_format} loader has no hook"
     config.additional_config["gemmtune"] = takeover.digest()  # The compile cache's hash covers it.
-    table = takeover.finish()
+    refused = _NEED_STOCK_WEIGHTS if _on_any_rank(bool(takeover.report.taken)) else ()
+    for name in refused:
+        setattr(worker, name, partial(refuse, name))
+    table = takeover.finish(refused)
     takeover.report_use(config.model_config.served_model_name)
     if get_world_group().is_first_rank:
         _log.info("%s", table)
+
+
+def _on_any_rank(is_so: bool) -> bool:
+    """One stage of a pipeline may take no layer. It must not reload while the others refuse."""
+    ranks = torch.tensor(int(is_so), device="cpu")
+    torch.distributed.all_reduce(ranks, group=get_world_group().cpu_group)
+    return bool(ranks)
 
 
 @cache
