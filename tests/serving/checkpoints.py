@@ -14,6 +14,7 @@ from tests.serving.formats import (
     SCHEMES,
     Awq,
     CompressedTensors,
+    FineGrainedFp8,
     Fp8,
     GptOss,
     Gptq,
@@ -110,8 +111,9 @@ RECIPES = {
     ),
     **{
         f"llama-{scheme}": Recipe("llama", Fp8, {_ALL: scheme})
-        for scheme in ("fp8-static", "fp8-tensor", "fp8-block")
+        for scheme in ("fp8-static", "fp8-tensor")
     },
+    "llama-fp8-block": Recipe("llama", FineGrainedFp8, {_ALL: "fp8-block"}),
     "biases": Recipe(
         "llama",
         CompressedTensors,
@@ -166,8 +168,9 @@ RECIPES = {
     "moe-gptq": Recipe("qwen3_moe", Gptq, {_ALL: "w4a16"}, _FP16),
     **{
         f"moe-{scheme}": Recipe("qwen3_moe", Fp8, {_ALL: scheme})
-        for scheme in ("fp8-static", "fp8-tensor", "fp8-block")
+        for scheme in ("fp8-static", "fp8-tensor")
     },
+    "moe-fp8-block": Recipe("qwen3_moe", FineGrainedFp8, {_ALL: "fp8-block"}),
     "moe-fp4": Recipe(
         "qwen3_moe",
         CompressedTensors,

@@ -1,8 +1,8 @@
 """Writes one layer's matrix as each format stores it.
 
-compressed-tensors is written by its own library. So are the values and scales of the others, but
-their tools (AutoAWQ, GPTQModel, AutoFP8, ModelOpt) want a GPU or a calibration run, so the
-names, the packing and the configs are written here.
+compressed-tensors is written by its own library, and `fp8` by block by Transformers' quantiser. The
+tools of the others do not come with a server, so their names, packing and configs are written here.
+tests/makers/test_serving_checkpoints.py shows that AutoAWQ and GPTQModel save the same.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 from compressed_tensors.quantization.lifecycle.forward import dequantize, quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from transformers import FineGrainedFP8Config
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 GROUP = 128
 LARGEST_ACTIVATION = 64
@@ -81,7 +83,7 @@ def _scheme(name, targets=("Linear",)):
     )
 
 
-def _round(w, name):
+def round_to_nearest(w, name):
     args, (n, k) = _scheme(name).weights, w.shape
     g_idx = None
     if name == "w4a16-reordered":  # Layers with one input are calibrated alike.
@@ -127,7 +129,7 @@ def _words(values, order=range(8)):
 class CompressedTensors:
     @staticmethod
     def store(w, name):
-        rounded, scheme = _round(w, name), _scheme(name)
+        rounded, scheme = round_to_nearest(w, name), _scheme(name)
         state = {"weight": w, "weight_scale": rounded.scales, "weight_zero_point": rounded.zeros}
         if rounded.g_idx is not None:
             state["weight_g_idx"] = rounded.g_idx
@@ -154,7 +156,7 @@ class CompressedTensors:
 class Awq:
     @staticmethod
     def store(w, name):
-        rounded, order = _round(w, name), [0, 2, 4, 6, 1, 3, 5, 7]
+        rounded, order = round_to_nearest(w, name), [0, 2, 4, 6, 1, 3, 5, 7]
         tensors = {
             "qweight": _words(rounded.codes.T + 8, order),
             "qzeros": _words(rounded.zeros.T + 8, order),
@@ -165,13 +167,14 @@ class Awq:
     @staticmethod
     def config(patterns, plain):
         sizes = {"bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True}
-        return {"quant_method": "awq", **sizes, "modules_to_not_convert": plain}
+        in_blocks = [layer for layer in plain if layer != "lm_head"]
+        return {"quant_method": "awq", **sizes, "modules_to_not_convert": in_blocks or None}
 
 
 class Gptq:
     @staticmethod
     def store(w, name):
-        rounded = _round(w, name)
+        rounded = round_to_nearest(w, name)
         in_order = (torch.arange(w.shape[1]) // GROUP).int()
         bits = SCHEMES[name][0]["num_bits"]
         middle, order = 1 << bits - 1, range(32 // bits)
@@ -187,16 +190,16 @@ class Gptq:
     def config(patterns, plain):
         (name,) = set(patterns.values())
         sizes = {"bits": SCHEMES[name][0]["num_bits"], "group_size": GROUP, "sym": True}
-        return {"quant_method": "gptq", **sizes, "desc_act": name == "w4a16-reordered"}
+        kind = dict.fromkeys(("quant_method", "method", "format", "checkpoint_format"), "gptq")
+        layout = {"desc_act": name == "w4a16-reordered", "pack_dtype": "int32", "lm_head": False}
+        return kind | sizes | layout
 
 
 class Fp8:
     @staticmethod
     def store(w, name):
-        rounded = _round(w, name)
+        rounded = round_to_nearest(w, name)
         scales = {"weight_scale": rounded.scales.float(), **_input_scale(name)}
-        if name == "fp8-block":
-            scales = {"weight_scale_inv": rounded.scales.float()}
         scales = {
             key: value.squeeze(0) if value.ndim == 1 else value for key, value in scales.items()
         }
@@ -209,7 +212,21 @@ class Fp8:
             "quant_method": "fp8",
             "activation_scheme": "static" if name == "fp8-static" else "dynamic",
             "ignored_layers": plain,
-        } | ({"weight_block_size": [GROUP, GROUP]} if name == "fp8-block" else {})
+        }
+
+
+class FineGrainedFp8:
+    @staticmethod
+    def store(w, name):
+        quantiser = FineGrainedFP8HfQuantizer(FineGrainedFP8Config()).get_quantize_ops()
+        named = quantiser.convert({"layer.weight": [w]})
+        tensors = {key.removeprefix("layer."): value for key, value in named.items()}
+        scales = torch.kron(tensors["weight_scale_inv"], torch.ones(GROUP, GROUP))
+        return Stored(tensors, tensors["weight"].float() * scales)
+
+    @staticmethod
+    def config(patterns, plain):
+        return FineGrainedFP8Config(modules_to_not_convert=plain).to_dict()
 
 
 class ModelOpt:

@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
 MODELS = (
     *("gpt-oss", "moe-fp4", "moe-w4a16", "shared-fp8", "8-bit", "fp4", "qwen2-fp8"),
-    *("reordered", "llama-w4a16", "qwen2-awq", "llama-gptq"),
+    *("llama-fp8-block", "reordered", "llama-w4a16", "qwen2-awq", "llama-gptq"),
 )
 """Between them they hold every format, and FP8 in each layout. The slowest come first."""
 
