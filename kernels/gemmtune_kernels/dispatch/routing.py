@@ -25,6 +25,8 @@ NO_EXPERT = -1
 
 _ROUTE_ARGS = struct.Struct("<5Q6i")
 _ROUTE = AuxiliaryKernel(KernelSource("ops/route.cu", "route"), f"{_ROUTE_ARGS.size}s")
+_ROUTE_FEW = AuxiliaryKernel(KernelSource("ops/route.cu", "route_few"), f"{_ROUTE_ARGS.size}s")
+_FEW_CHOICES = 128
 _MAX_ROUTE_THREADS = 1024
 _MAX_ROUTE_BLOCKS = 64
 """Each block counts every choice, so more of them would only crowd L2."""
@@ -70,7 +72,11 @@ def route(topk_ids: Any, groups: int, *, expert_map: Any = None, pdl: bool = Fal
 
     shapes = ((groups + 1,), (choices,), (tokens, top_k))
     outputs = [framework.empty(shape, "int32", ids.ordinal) for shape in shapes]
-    threads = min(round_up(max(groups, choices), 32), _MAX_ROUTE_THREADS)
+    kernel, threads = _ROUTE_FEW, round_up(choices + groups + 1, 32)
+    shared_bytes = 4 * threads
+    if choices > _FEW_CHOICES or threads > _MAX_ROUTE_THREADS:
+        kernel, threads = _ROUTE, min(round_up(max(groups, choices), 32), _MAX_ROUTE_THREADS)
+        shared_bytes = _route_shared_bytes(groups, threads)
     choices_per_block = threads * max(ceil_div(choices, threads * _MAX_ROUTE_BLOCKS), 1)
     arguments = _ROUTE_ARGS.pack(
         ids.address,
@@ -83,13 +89,13 @@ def route(topk_ids: Any, groups: int, *, expert_map: Any = None, pdl: bool = Fal
         choices,
         choices_per_block,
     )
-    _ROUTE.launch(
+    kernel.launch(
         ids.ordinal,
         framework.stream(ids.ordinal),
         max(ceil_div(choices, choices_per_block), 1),  # Even no tokens need their offsets.
         threads,
         arguments,
-        shared_bytes=_route_shared_bytes(groups, threads),
+        shared_bytes=shared_bytes,
         pdl=pdl,
     )
     return Routing(*outputs)
@@ -104,6 +110,7 @@ def weighted_sum(
         rows: [tokens × top_k, n], as `routing` sorted them, of the `row_element` for `out`.
         topk_weights: fp32, bf16 or fp16 [tokens, top_k].
         out: bf16 or fp16 [tokens, n].
+        pdl: Start before the previous kernel ends. It must not be the one that wrote `routing`.
     """
     framework, topk_weights = framework_of(rows), _packed(topk_weights)
     target = _checked("out", out, HALF_ELEMENTS, 2)
@@ -153,7 +160,7 @@ def row_element(element: Element) -> Element:
 @cache
 def kernels(element: Element) -> tuple[AuxiliaryKernel, ...]:
     """All that `route` and `weighted_sum` may launch for tokens of this type."""
-    return (_ROUTE, *(_sum_kernel(element, run) for run in (1, _WIDE_RUN)))
+    return (_ROUTE, _ROUTE_FEW, *(_sum_kernel(element, run) for run in (1, _WIDE_RUN)))
 
 
 def check_offsets(offsets: Any, groups: int, m: int) -> None:

@@ -32,6 +32,9 @@ def assert_sorted(library, routing, choices, groups):
 ROUTINGS = {
     "no tokens": (random_ids(0, 8, 4), 4),
     "one token": (random_ids(1, 8, 128, np.int64), 128),
+    "the most that count as few": (random_ids(16, 8, 5), 5),
+    "few, in no whole quad": (random_ids(7, 3, 890), 890),
+    "few, of too many experts": (random_ids(2, 8, 1024), 1024),
     "one expert": (np.zeros((70, 1), np.int32), 1),
     "all to one expert": (np.full((300, 4), 5, np.int32), 8),
     "empty first and last experts": (random_ids(33, 3, 5) + 1, 7),
@@ -51,9 +54,10 @@ def test_a_block_may_place_several_rounds(library, monkeypatch):
     assert_sorted(library, route(library.put(ids), 3), ids, 3)
 
 
-def test_experts_elsewhere_and_unknown_ids_get_no_row(library):
+@pytest.mark.parametrize("tokens", [11, 400])
+def test_experts_elsewhere_and_unknown_ids_get_no_row(library, tokens):
     expert_map = np.array([-1, 2, -1, 0, 1, -1], np.int32)
-    ids = random_ids(400, 5, 8) - 1
+    ids = random_ids(tokens, 5, 8) - 1
     routing = route(library.put(ids)[:, :3], 3, expert_map=library.put(expert_map))
     assert_sorted(library, routing, np.append(expert_map, -1)[ids[:, :3]], 3)
 

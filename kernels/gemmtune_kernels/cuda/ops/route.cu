@@ -129,3 +129,32 @@ extern "C" __global__ __launch_bounds__(1024) void route(const __grid_constant__
     place_choices(args, tallies, first + threadIdx.x, all_rows);
   }
 }
+
+// For a few choices it is quicker to compare each with all. A choice's row is the number of keys
+// below its own, and a group's offset the number below its first. One thread counts for each.
+extern "C" __global__ __launch_bounds__(1024) void route_few(
+    const __grid_constant__ RouteArgs args) {
+  const int own = threadIdx.x, places = blockDim.x, offset_index = own - args.choices;
+  ptx::wait_for_previous_kernel();
+  const int group = args.group_of(args.id(own));
+  const int key = (group == kElsewhere ? args.groups : group) * places + own;
+  ptx::shared<int>(ptx::shared_base() + 4 * own) = key;
+  __syncthreads();
+
+  // The keys after the last choice's are the highest, so a few too many do no harm.
+  const int bound = own < args.choices ? key : offset_index * places;
+  int below = 0;
+#pragma unroll 2
+  for (int first = 0; first < args.choices; first += 4) {
+    const auto keys = ptx::shared<Vector<int, 4>>(ptx::shared_base() + 4 * first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) below += keys[i] < bound;
+  }
+
+  if (own < args.choices) {
+    args.positions[own] = group == kElsewhere ? kElsewhere : below;
+    args.indices[below] = group == kElsewhere ? 0 : own / args.top_k;
+  } else if (offset_index <= args.groups) {
+    args.offsets[offset_index] = below;
+  }
+}
