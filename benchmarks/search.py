@@ -46,7 +46,7 @@ UNFITTED = (
 TWENTY_M = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384]
 TWENTY_M += [512, 768, 1024, 1536, 2048, 4096]
 FRESH_ROUNDS = 15
-LOOK_AHEAD = 4
+LOOK_AHEAD = 3
 
 
 def picks(gpu: Gpu, options: argparse.Namespace) -> Figures:
@@ -99,8 +99,9 @@ def tune_from_cold(cache_folder: str) -> Figures:
     started = time.perf_counter()
     gpu = open_gpu(None)
     requests = [TuneRequest(problem=problem) for problem in grid(LLAMA_8B, TWENTY_M)]
-    for index, request in enumerate(requests):
-        anticipate(gpu, requests[index : index + 1 + LOOK_AHEAD])
+    anticipate(gpu, requests[:LOOK_AHEAD])
+    for foreseen, request in enumerate(requests, LOOK_AHEAD):
+        anticipate(gpu, requests[foreseen : foreseen + 1])
         tune(gpu, request)
     return {"problems": len(requests), "total_s": time.perf_counter() - started}
 

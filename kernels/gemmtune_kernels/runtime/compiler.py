@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from threading import Lock, Thread
 
 from gemmtune_kernels.runtime import cache, nvrtc
@@ -16,6 +16,8 @@ from gemmtune_kernels.values.plan import KernelSource
 _FIXED_OPTIONS = ("--std=c++17", "--ptxas-options=-v")
 _MOST_CHILDREN = 16
 """A container often sees far more cores than it may use."""
+_CHILD_IDLE_S = 2.0
+"""After this long without work a child ends, and its memory is free again."""
 
 _refusals: dict[str, str] = {}
 
@@ -107,12 +109,17 @@ class _Background:
             return future
 
     def _work(self) -> None:
+        child = nvrtc.ChildCompiler()
         while True:
-            key, program = self._queue.get()
+            try:
+                key, program = self._queue.get(timeout=_CHILD_IDLE_S)
+            except Empty:
+                child.end()
+                key, program = self._queue.get()
             future = self._futures[key]
             if future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(_build(key, program, nvrtc.compile_in_child))
+                    future.set_result(_build(key, program, child.compile))
                 except Exception as error:
                     future.set_exception(error)
             del self._futures[key]

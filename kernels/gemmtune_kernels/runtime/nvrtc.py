@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cache
+from io import BufferedReader, FileIO
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -86,34 +87,60 @@ def _fetch(handle: Any, what: str) -> bytes:
     return bytes(content)
 
 
-def compile_in_child(program: Program) -> Cubin:
+class ChildCompiler:
+    """Its process starts with the first program and stays for more, as starting takes a while."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def compile(self, program: Program) -> Cubin:
+        child = self._child = self._child or _start_child()
+        assert child.stdin and child.stdout
+        try:
+            pickle.dump(tuple(program), child.stdin)
+            child.stdin.flush()
+            outcome: Cubin | str = pickle.load(child.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self._child = None
+            reason = child.communicate()[1].decode(errors="replace").strip()
+            raise CompileError(
+                reason or f"the compiler ended with status {child.returncode}"
+            ) from None
+        if isinstance(outcome, str):
+            raise Refusal(outcome)
+        return outcome
+
+    def end(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.kill()  # A fork of this process may be holding its input open.
+            child.communicate()
+
+
+def _start_child() -> subprocess.Popen[bytes]:
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    child = subprocess.run(
+    return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, load_nvidia_dynamic_lib("nvrtc").abs_path],
-        input=pickle.dumps(tuple(program)),
-        capture_output=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         start_new_session=True,  # A Ctrl-C must not pass for a kernel that does not compile.
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
-    if child.returncode:
-        reason = child.stderr.decode(errors="replace").strip()
-        raise CompileError(reason or f"the compiler ended with status {child.returncode}")
-    outcome: Cubin | str = pickle.loads(child.stdout)
-    if isinstance(outcome, str):
-        raise Refusal(outcome)
-    return outcome
 
 
 def _serve_parent(library: Path) -> None:
     """Compile with the parent's copy of NVRTC, which need not be the first on the path."""
     for path in (*library.parent.glob("libnvrtc-builtins.so.*"), library):
         ctypes.CDLL(str(path))
-    program = Program(*pickle.load(sys.stdin.buffer))
-    try:
-        pickle.dump(compile_here(program), sys.stdout.buffer)
-    except Refusal as refusal:
-        pickle.dump(str(refusal), sys.stdout.buffer)
+    requests, replies = BufferedReader(FileIO(0)), sys.stdout.buffer
+    while requests.peek():
+        try:
+            pickle.dump(compile_here(Program(*pickle.load(requests))), replies)
+        except Refusal as refusal:
+            pickle.dump(str(refusal), replies)
+        replies.flush()
 
 
 if __name__ == "__main__":

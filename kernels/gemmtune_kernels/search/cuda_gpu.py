@@ -1,9 +1,10 @@
 """A real card behind the `Gpu` interface."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 
 import cupy
 
@@ -63,6 +64,7 @@ class CudaGpu:
         with self._current():
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self._layer: RandomWeights | None = None
+        self._asked_for: Callable[[str], set[LaunchSpec]] = lru_cache(8)(lambda key: set())
 
     def self_test(self) -> None:
         problem = Problem(64, 64, 64)
@@ -75,9 +77,12 @@ class CudaGpu:
                 raise CudaError(f"{self.name} fails on a small GEMM: {error}") from error
 
     def compile_ahead(self, problem: Problem, specs: Sequence[LaunchSpec]) -> None:
+        """A spec is asked for once for all of a layer's m, since even asking takes time."""
+        asked = self._asked_for(problem.key)
         for spec in specs:
-            if not backends.is_loaded(spec, problem, self.ordinal):
+            if spec not in asked and not backends.is_loaded(spec, problem, self.ordinal):
                 backends.compile_later(spec, problem, self.device_class)
+        asked.update(specs)
 
     @contextmanager
     def testbed(self, problem: Problem, on_launch: LaunchListener) -> Iterator[Testbed]:

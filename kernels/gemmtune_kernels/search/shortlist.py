@@ -78,9 +78,10 @@ def shortlist(estimates_us: Mapping[LaunchSpec, float], limits: SearchLimits) ->
 def worth_compiling(
     estimates_us: Mapping[LaunchSpec, float], limits: SearchLimits
 ) -> list[LaunchSpec]:
-    """What is worth compiling ahead: the first heat, and each kernel that may join a later one."""
-    kernel_bests = (specs[0] for specs in _grouped(_promising(estimates_us, limits), _kernel))
-    return list(dict.fromkeys([*shortlist(estimates_us, limits), *kernel_bests]))
+    """The first heat, and all that may well join a later one, which would else wait for it."""
+    return list(
+        dict.fromkeys([*shortlist(estimates_us, limits), *_promising(estimates_us, limits)])
+    )
 
 
 def neighbours(

@@ -42,6 +42,23 @@ def test_a_child_compiles_what_this_process_would(cubins):
     assert compile_kernel(probe(VALUE=1), 80).image == from_child.image
 
 
+def test_a_child_serves_many_programs_and_is_replaced_if_it_dies():
+    child, empty = nvrtc.ChildCompiler(), nvrtc.Program([("empty.cu", "")], ["-arch=sm_80"])
+    cubin, process = child.compile(empty), child._child
+    with pytest.raises(nvrtc.Refusal, match="oops"):
+        child.compile(empty._replace(files=[("broken.cu", "#error oops")]))
+    assert child.compile(empty).image == cubin.image
+    assert child._child is process
+
+    process.kill()
+    with pytest.raises(CompileError, match="ended with status -9"):
+        child.compile(empty)
+    assert child.compile(empty).image == cubin.image
+    process = child._child
+    child.end()
+    assert process.returncode is not None
+
+
 def test_a_cached_cubin_is_not_compiled_again(monkeypatch):
     first = compile_kernel(probe(), 90)
     monkeypatch.setattr(nvrtc, "compile_here", None)
