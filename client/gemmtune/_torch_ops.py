@@ -134,7 +134,7 @@ def experts(
         _text(options.epilogue),
         _text(options.gate_up),
         options.batch_invariant,
-        options.pdl,
+        layers.pdl,
     )
     return out
 

@@ -13,6 +13,10 @@ struct ScaleParam {
 
 constexpr int kCounterBytes = 1 << 16;
 
+// How soon a launch may start. `kEarlyWithRouting` promises that the previous kernel, which may
+// still be running, has not written the offsets or the indices.
+enum class Start { kAfterPrevious, kEarly, kEarlyWithRouting };
+
 struct GemmArgs {
   MatrixParam a, b, c, d;
   ScaleParam u, v;
@@ -22,7 +26,12 @@ struct GemmArgs {
   float alpha, beta;
   int m, n, k, groups;
   int split_k, swizzle, stages;
-  int starts_early;  // Launched with PDL, so there is time to fetch weights ahead.
+  Start start;
+
+  // Whether a block knows its weights, and has time to fetch them, before the previous kernel ends.
+  DEVICE bool runs_ahead() const {
+    return start >= (kGrouped ? Start::kEarlyWithRouting : Start::kEarly);
+  }
 
   // The workspace may hold anything when a launch begins.
   DEVICE u64* counters() const { return reinterpret_cast<u64*>(workspace); }

@@ -7,6 +7,7 @@ struct Tile {
   int group;
   int group_start, group_rows;  // The group's rows, among those of all groups.
   int row, column;              // Of the tile's corner, within the group.
+  int end_row;                  // Rows from here on are not this tile's to read or write.
 };
 
 struct KRange {
@@ -21,8 +22,13 @@ DEVICE KRange split_range(int steps, int parts, int part) {
 
 // Numbers the tiles group by group. Within a group they go in bands of 2^swizzle token tiles,
 // tokens fastest, so that blocks that run together share both operands in L2.
-template <int kTileM, int kTileN>
+//
+// A kernel that saves time on a tile with fewer rows names the `kRowStep` by which it does. A
+// group's rows are then shared out evenly, where otherwise the last tile would take what is left.
+template <int kTileM, int kTileN, int kRowStep = kTileM>
 class TileScheduler {
+  static_assert(kTileM % kRowStep == 0);
+
  public:
   explicit DEVICE TileScheduler(const GemmArgs& args)
       : args_(args), column_tiles_(ceil_div(args.n, kTileN)) {}
@@ -36,6 +42,7 @@ class TileScheduler {
     }
     const u32 row_tiles = ceil_div(tile.group_rows, kTileM);
     if (index >= row_tiles * column_tiles_) return false;
+    tile.end_row = tile.group_rows;
     if (row_tiles == 1) {  // Decode kernels feel the divisions below.
       tile.row = 0;
       tile.column = index * kTileN;
@@ -44,7 +51,10 @@ class TileScheduler {
     const u32 band_start = (u32(index) / column_tiles_) >> args_.swizzle << args_.swizzle;
     const u32 band_rows = min(1u << args_.swizzle, row_tiles - band_start);
     const u32 in_band = index - band_start * column_tiles_;
-    tile.row = (band_start + in_band % band_rows) * kTileM;
+    const u32 height =
+        kRowStep < kTileM ? ceil_div(u32(tile.group_rows), row_tiles * kRowStep) * kRowStep : kTileM;
+    tile.row = (band_start + in_band % band_rows) * height;
+    if (kRowStep < kTileM) tile.end_row = min(tile.row + height, u32(tile.group_rows));
     tile.column = in_band / band_rows * kTileN;
     return true;
   }

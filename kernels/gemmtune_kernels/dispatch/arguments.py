@@ -36,6 +36,8 @@ class Options(NamedTuple):
     batch_invariant: bool = False
     allow_tf32: bool = False
     pdl: bool = False
+    routing_is_settled: bool = False
+    """As in `Operands`. Only `Experts` can know it."""
 
     @property
     def activation(self) -> Activation:

@@ -51,6 +51,7 @@ class CallPlan:
         )
         layouts, ordinal = signature.lay_out(call), call.x.ordinal
         self.ordinal, self._pdl = ordinal, options.pdl
+        self._routing_is_settled = options.routing_is_settled
         self._source_rows = math.prod(call.x.shape[:-1])
 
         self.prologue: Quantiser | Reorderer | None = None
@@ -102,6 +103,7 @@ class CallPlan:
             bias=self._at(parameters.bias),
             channel_scale=self._at(parameters.channel_scale),
             alpha=extras.alpha,
+            routing_is_settled=self._routing_is_settled or prologue is not None,
         )
         if extras.c is not None:
             operands.c = MatrixParam(self._at(extras.c), c_stride, offsets_at)

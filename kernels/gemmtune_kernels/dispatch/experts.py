@@ -22,10 +22,13 @@ class Experts:
     """Each token's weighted sum of down(activation(gate(x), up(x))), from `Client.prepare_experts`.
 
     The host never reads the routing, so a captured graph stays right when it changes.
+
+    `pdl` concerns only the sort. It lets the rest start once all earlier work has ended, so each
+    of those may always start beside the one before.
     """
 
-    def __init__(self, gate_up: Layer, down: Layer, expert_map: Array | None = None) -> None:
-        self.gate_up, self.down, self.expert_map = gate_up, down, expert_map
+    def __init__(self, gate_up: Layer, down: Layer, expert_map: Array | None, pdl: bool) -> None:
+        self.gate_up, self.down, self.expert_map, self.pdl = gate_up, down, expert_map, pdl
         if is_tracing():
             return
         self._count, both_n, _ = gate_up_shape = _stack_shape("gate_up", gate_up.parameters.w)
@@ -47,14 +50,16 @@ class Experts:
         expert_map: Array | None,
     ) -> Self:
         """`make_layer` is `prepare_layer`, or `Layer` itself for a single call."""
-        gated = options._replace(epilogue=options.epilogue or Activation.GATED_SILU.value)
+        gated = options._replace(epilogue=options.epilogue or Activation.GATED_SILU.value, pdl=True)
         if gated.activation not in GATED_ACTIVATIONS:
             known = ", ".join(GATED_ACTIVATIONS)
             raise InvalidProblem(f"experts' epilogue must be one of {known}, not {gated.epilogue}")
+        behind_gate = gated._replace(epilogue=None, gate_up=None, routing_is_settled=True)
         return cls(
             make_layer(dispatcher, gate_up, gated),
-            make_layer(dispatcher, down, options._replace(epilogue=None, gate_up=None)),
+            make_layer(dispatcher, down, behind_gate),
             expert_map,
+            options.pdl,
         )
 
     def __call__(
@@ -89,12 +94,12 @@ class Experts:
             return out
 
         element = Element(dtype)
-        down, pdl = self._down_for(element), self.down.options.pdl
+        down = self._down_for(element)
         down.dispatcher.load(routing.kernels(element), ordinal, framework.stream(ordinal))
-        rows = routing.route(topk_ids, self._count, expert_map=self.expert_map, pdl=pdl)
+        rows = routing.route(topk_ids, self._count, expert_map=self.expert_map, pdl=self.pdl)
         inner = self.gate_up(x, offsets=rows.offsets, indices=rows.indices)
         outputs = down(inner, offsets=rows.offsets)
-        return routing.weighted_sum(outputs, rows, topk_weights, out, pdl=pdl)
+        return routing.weighted_sum(outputs, rows, topk_weights, out, pdl=True)
 
     def problems(self, element: Element) -> tuple[Problem, Problem]:
         """What it launches for tokens of this type, where m is one for each token's each choice."""

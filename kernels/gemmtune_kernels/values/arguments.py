@@ -73,6 +73,8 @@ class Operands:
     beta: float = 0.0
     batch_strides: tuple[int, int, int, int] = (0, 0, 0, 0)
     """Elements from one matrix of a strided batch to the next, for A, B, C and D."""
+    routing_is_settled: bool = False
+    """Whether the offsets and the indices were written before the previous kernel began."""
 
 
 GEMM_ARGS = struct.Struct("<" + "QiiQQ" * 4 + "Qiii4x" * 2 + "QQQ" + "ff" + "iiii" + "iiii")
@@ -91,7 +93,8 @@ def pack_gemm_args(
     )
     epilogue = (o.bias, o.channel_scale, workspace, o.alpha, o.beta)
     sizes = (o.m, plan.n, plan.k, plan.grid.groups, plan.split_k, plan.swizzle, plan.stages)
-    return GEMM_ARGS.pack(*matrices, *o.u, *o.v, *epilogue, *sizes, pdl)
+    start = 1 + o.routing_is_settled if pdl else 0  # As `Start` numbers them.
+    return GEMM_ARGS.pack(*matrices, *o.u, *o.v, *epilogue, *sizes, start)
 
 
 def address_replacer(packed: bytes) -> Callable[[int, int, int, int], bytes]:

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import ml_dtypes
+import numpy
 import pytest
 
 from gemmtune import quantise_activations
 from gemmtune_kernels import backends
 from gemmtune_kernels.backends.families import kernel_of
+from gemmtune_kernels.dispatch.routing import route
 from gemmtune_kernels.planning.context import Context
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.runtime.compiler import compile_later
@@ -80,6 +82,39 @@ def test_a_chain_of_dependent_launches_reads_only_finished_outputs(m, dtype):
             graph.launch()
             return trial.d.matrix().get()
 
+    for kernel in unlike_kernels(problem):
+        assert (chain(kernel, pdl=True) == chain(kernel, pdl=False)).all(), kernel.spec
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "w4a16"])
+@pytest.mark.parametrize("m", [8, 256])
+def test_a_launch_whose_routing_is_settled_sees_the_newest(m, dtype):
+    import cupy
+
+    problem = Problem(m, 1024, 1024, dtype, groups=8)
+    trial, other = Trial(problem), Trial(problem)
+    ids = cupy.zeros((m, 1), "int32")
+
+    def chain(kernel, pdl):
+        workspace, outputs = cupy.full(kernel.workspace_bytes, 0xFF, "uint8"), []
+        with cupy.cuda.Stream() as stream:
+            stream.begin_capture()
+            routing = route(ids, 8, pdl=pdl)
+            tokens, inner, out = (
+                each._replace(offsets=routing.offsets.data.ptr)
+                for each in (trial.operands().a, other.operands().d, trial.operands().d)
+            )
+            for a, d in ((tokens, inner), (inner, out)):
+                operands = replace(trial.operands(), a=a, d=d, routing_is_settled=d is out)
+                kernel.launch(operands, stream.ptr, workspace.data.ptr, pdl)
+            graph = stream.end_capture()
+            for seed in range(4):
+                ids.set(numpy.random.default_rng(seed).integers(8, size=ids.shape, dtype="int32"))
+                graph.launch()
+                outputs.append(trial.d.matrix().get())
+        return numpy.stack(outputs)
+
+    route(ids, 8)  # Loads its kernel, which a capture cannot.
     for kernel in unlike_kernels(problem):
         assert (chain(kernel, pdl=True) == chain(kernel, pdl=False)).all(), kernel.spec
 

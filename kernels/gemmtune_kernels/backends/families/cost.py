@@ -32,7 +32,7 @@ class Work(NamedTuple):
     """How many blocks an SM can hold at once."""
     steps: float
     """Pipeline steps of one item."""
-    flops_per_step: int
+    flops_per_step: float
     load_bytes_per_step: float
     """From L2 into the SM."""
     shared_bytes_per_step: float

@@ -31,6 +31,7 @@ BARRIER_AREA_BYTES = 1024
 MAX_STAGES = 24
 _SLAB_ROW_BYTES = 128
 _MOST_TOKENS_FOR_ONE_WARP = 32
+_MOST_WIDTHS = 4
 
 
 class Multicast(NamedTuple):
@@ -96,6 +97,12 @@ class HopperKernel(Kernel):
     def reduction_order(self, setting: Setting) -> str | None:
         return None if setting.split_k > 1 or self.scales_sums or self.warp_mma else "wgmma"
 
+    def mma_widths(self, problem: Problem) -> range:
+        """Those that a tile may be multiplied at, the widest first. Each has a loop of its own."""
+        narrows = self.transposed and mainloop_of(problem).narrows(problem, self._tile)
+        widths = range(self.mma_n, self.mma_n // 2 - 1, -8 if self.mma_n <= 128 else -16)
+        return widths[: _MOST_WIDTHS if narrows else 1]
+
     def steps(self, problem: Problem) -> int:
         return ceil_div(problem.k, self.tile_k)
 
@@ -136,14 +143,15 @@ class HopperKernel(Kernel):
             (weight_bytes, token_bytes) if self.transposed else (token_bytes, weight_bytes)
         )
         strips = self.tile_m * self.tile_n // self.mma_n // STRIP_ROWS
+        mma_share = self._usual_width(problem) / self.mma_n
         relief = 0.8 ** (self.scales_sums + self.double_buffered + self.warp_mma)
         return Work(
             items=self.tiles(problem),
             resident_blocks=1,
             steps=self.steps(problem),
-            flops_per_step=2 * self.tile_m * self.tile_n * self.tile_k,
+            flops_per_step=2 * self.tile_m * self.tile_n * self.tile_k * mma_share,
             load_bytes_per_step=token_bytes / along_n + weight_bytes / along_m,
-            shared_bytes_per_step=first_bytes + strips * second_bytes,
+            shared_bytes_per_step=first_bytes + strips * second_bytes * mma_share,
             steps_in_flight=stages - 1,
             tile_elements=self.tile_m * self.tile_n,
             serial_ops_per_step=strips / self.warpgroups * self.tile_k / 64 * relief,
@@ -165,13 +173,16 @@ class HopperKernel(Kernel):
 
     def source(self, problem: Problem, **more_defines: int) -> KernelSource:
         along_m, along_n = self.multicast
+        widths = self.mma_widths(problem)
         return super().source(
             problem,
             transposed=self.transposed,
             preloads_row_scales=True,
             token_bits=problem.a_dtype.bits,
             integer_sums=problem.a_dtype is Element.I8,
-            wgmma_n=self.mma_n,
+            least_width=widths[-1],
+            width_step=-widths.step,
+            **{f"wgmma_n{i}": widths[i % len(widths)] for i in range(_MOST_WIDTHS)},
             cluster_m=along_m,
             cluster_n=along_n,
             copy_threads=self.copy_threads(problem),
@@ -199,6 +210,10 @@ class HopperKernel(Kernel):
     def _weight_share_rows(self) -> int:
         """Those of a tile that one block fetches."""
         return self.tile_n // self.multicast.along_m
+
+    def _usual_width(self, problem: Problem) -> int:
+        rows = problem.m / max(token_tiles(problem, self.tile_m), 1)
+        return min((each for each in self.mma_widths(problem) if each >= rows), default=self.mma_n)
 
     def _weight_axes(self, problem: Problem) -> tuple[Axis, ...]:
         """As `BoxSource` in `cuda/hopper/sources.cuh` addresses them."""

@@ -107,6 +107,13 @@ class Mainloop:
         """What a multiplying thread holds besides addresses and counters, as seen in practice."""
         return tile.strips * tile.strip_sums
 
+    def narrows(self, problem: Problem, tile: HopperTile) -> bool:
+        """Whether a tile that lacks tokens is to be multiplied by a narrower wgmma.
+
+        Without groups, a tile of under 48 tokens is seldom chosen for many fewer.
+        """
+        return tile.m >= 48 or problem.groups > 0
+
     def hopper_objections(self, problem: Problem, tile: HopperTile) -> Iterator[str]:
         if problem.scaling is Scaling.BLOCK and problem.gate_up is GateUp.CONCATENATED:
             up_rows_per_scale = gcd(tile.n, FP8_BLOCK) // 2
@@ -119,12 +126,18 @@ class DenseMainloop(Mainloop):
     fitted_layouts = ("plain",)
     spare_registers = SpareRegisters(36, 30, 76, 76)
 
+    def narrows(self, problem: Problem, tile: HopperTile) -> bool:
+        return tile.m >= 96  # A smaller tile only waits for memory.
+
 
 class Fp8Mainloop(Mainloop):
     layouts, tokens = {"scaled": (Element.E4M3,)}, (Element.E4M3,)
     width, cost_model = BYTES, "scaled"
     fitted_layouts: tuple[str, ...] = ("scaled",)
     spare_registers = SpareRegisters(36, 24, 60, 24)
+
+    def narrows(self, problem: Problem, tile: HopperTile) -> bool:
+        return False
 
     def hopper_registers(self, problem: Problem, tile: HopperTile) -> int:
         buffers, scales = 1 + tile.double_buffered, _row_scale_registers(tile)

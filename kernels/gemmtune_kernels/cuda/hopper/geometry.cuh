@@ -2,6 +2,7 @@
 // memory to match.
 #pragma once
 #include "blobs/blob.cuh"
+#include "scheduler.cuh"
 
 constexpr int kTileM = TILE_M;  // Tokens.
 constexpr int kTileN = TILE_N;  // Weight rows.
@@ -11,11 +12,16 @@ constexpr int kTileK = TILE_K;
 // transposed kernel makes the weights the first, so that a few tokens waste little.
 constexpr bool kTransposed = TRANSPOSED;
 constexpr int kStripRows = 64;
-constexpr int kMmaN = WGMMA_N;
+constexpr int kMmaN = WGMMA_N0;
 constexpr int kTileWarpgroups = WARPGROUPS;  // Those that share one tile's strips.
 constexpr int kTileWarps = kTileWarpgroups * kWarpgroupThreads / kWarpThreads;
 constexpr int kStrips = (kTransposed ? kTileN : kTileM) / kStripRows / kTileWarpgroups;
 static_assert(kMmaN == (kTransposed ? kTileM : kTileN));
+
+// A transposed tile that lacks tokens may be multiplied by a narrower wgmma.
+constexpr int kLeastWidth = LEAST_WIDTH, kWidthStep = WIDTH_STEP;
+constexpr bool kNarrows = kLeastWidth < kMmaN;
+static_assert(kTransposed || !kNarrows);
 
 // One warpgroup's share of a tile.
 using Sums = float[kStrips][kMmaN / 2];
@@ -24,6 +30,9 @@ using Sums = float[kStrips][kMmaN / 2];
 constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
 constexpr int kMulticastBlocks = kClusterM * kClusterN;
 static_assert(kClusterM == 1 || kClusterN == 1);
+
+using Scheduler = TileScheduler<kTileM * kClusterM, kTileN * kClusterN,
+                                kNarrows ? kWidthStep : kTileM * kClusterM>;
 
 // Operands lie in shared memory as slabs, whose rows are one 128-byte swizzle span of k.
 constexpr int kSlabRowBytes = 128;

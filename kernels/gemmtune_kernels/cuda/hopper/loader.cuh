@@ -15,6 +15,16 @@ DEVICE void prefetch_maps(const TensorMap& token_map, const TensorMap& weight_ma
   if (!kCopiesTokens) ptx::prefetch_map(token_map);
 }
 
+// Returns once the offsets and the indices may be read.
+DEVICE void await_routing(const GemmArgs& args) {
+  if (!kGrouped) return;
+  if (args.runs_ahead()) {
+    ptx::see_earlier_kernels();
+  } else {
+    ptx::wait_for_previous_kernel();
+  }
+}
+
 // All `kLoaderThreads` make one of these for each tile.
 class Loader {
  public:
@@ -37,7 +47,7 @@ class Loader {
   // There is at least one step. The vote keeps a warp's lanes together.
   DEVICE int start(Ring ring, KRange steps, const GemmArgs& args) const {
     int step = steps.begin;
-    if (!kGrouped && args.starts_early) {
+    if (args.runs_ahead()) {
 #pragma unroll 1
       do {
         if (drives_tma_ && ptx::elect_one()) open_stage(ring, step);
@@ -52,7 +62,7 @@ class Loader {
   // The warps that multiply wait here instead, and tell the loader to stop running ahead.
   static DEVICE void await_start(u32 warp) {
     ptx::wait_for_previous_kernel();
-    if (!kGrouped && warp == 0 && ptx::elect_one()) ptx::arrive(Ring::start_barrier());
+    if (warp == 0 && ptx::elect_one()) ptx::arrive(Ring::start_barrier());
   }
 
   DEVICE void load(Ring& ring, KRange steps, int first_unopened) const {

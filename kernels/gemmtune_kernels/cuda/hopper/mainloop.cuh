@@ -1,9 +1,9 @@
 // One warpgroup's product over a run of stages. Each weight format defines
 //
-//   multiply(ring, warpgroup, steps, sums, on_issued)
+//   multiply<kWidth>(ring, warpgroup, steps, sums, on_issued)
 //
 // which overwrites `sums`, releases every stage that it reads, and calls `on_issued` once its last
-// wgmma is under way. `steps` is at least one.
+// wgmma is under way. `steps` is at least one. Sums past `kWidth` mean nothing afterwards.
 #pragma once
 #include "hopper/ring.cuh"
 #include "ptx/tma.cuh"
@@ -44,8 +44,8 @@ class StageOperands {
                            : Operand::tokens(ring, warpgroup * kStrips * kStripBytes)),
         second_(kTransposed ? Operand::tokens(ring) : Operand::weights(ring)) {}
 
-  template <class Sum>
-  DEVICE void multiply(Sum (&sums)[kMmaN / 2], int strip, int slab, int i, bool add) const {
+  template <class Sum, int kCount>
+  DEVICE void multiply(Sum (&sums)[kCount], int strip, int slab, int i, bool add) const {
     constexpr int kFirstSlabBytes = kTransposed ? kWeightSlabBytes : kTokenSlabBytes;
     const u64 first = first_.at(slab * kFirstSlabBytes + strip * kStripBytes + i * kMmaKBytes);
     const u64 second = second_.at(slab * kMmaN * kSlabRowBytes + i * kMmaKBytes);
@@ -80,6 +80,12 @@ DEVICE void clear(Sum (&sums)[kStrips][kMmaN / 2]) {
   for (int i = 0; i < kStrips * kMmaN / 2; ++i) sums[i / (kMmaN / 2)][i % (kMmaN / 2)] = 0;
 }
 
+// Those of a strip's sums that a wgmma of this width writes.
+template <int kWidth, class Sum>
+DEVICE auto& narrowed(Sum (&sums)[kMmaN / 2]) {
+  return reinterpret_cast<Sum (&)[kWidth / 2]>(sums);
+}
+
 #if TOKEN_BITS == 8 && WEIGHT_BITS == 4
 #include "hopper/mainloop_w4a8.cuh"
 #elif WARP_MMA
@@ -91,3 +97,23 @@ DEVICE void clear(Sum (&sums)[kStrips][kMmaN / 2]) {
 #else
 #include "hopper/mainloop_dense.cuh"
 #endif
+
+template <int kWidth, class Callback>
+DEVICE void multiply_rows(Ring& ring, int warpgroup, int steps, int rows, Sums& sums,
+                          Callback on_issued) {
+  if constexpr (kWidth > kLeastWidth) {
+    if (rows <= kWidth - kWidthStep) {
+      return multiply_rows<kWidth - kWidthStep>(ring, warpgroup, steps, rows, sums, on_issued);
+    }
+  }
+  multiply<kWidth>(ring, warpgroup, steps, sums, on_issued);
+}
+
+// `multiply`, at the narrowest width that covers the tile's tokens.
+template <class Callback>
+DEVICE void multiply_tile(Ring& ring, int warpgroup, int steps, const Tile& tile, Sums& sums,
+                          Callback on_issued) {
+  // Unless all widths start from the same registers, the compiler serialises their wgmmas.
+  if constexpr (kNarrows) clear(sums), pin_all(sums);
+  multiply_rows<kMmaN>(ring, warpgroup, steps, tile.end_row - tile.row, sums, on_issued);
+}

@@ -2,11 +2,9 @@
 // next stage's are issued.
 #pragma once
 
-template <class Callback>
-DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& result, Callback on_issued) {
-  Either<INTEGER_SUMS, int, float> sums[kStrips][kMmaN / 2];
-  // Left undefined, integers would hold their registers through the last tile's epilogue.
-  if (INTEGER_SUMS) clear(sums);
+template <int kWidth, class Sum, class Callback>
+DEVICE void accumulate(Ring& ring, int warpgroup, int steps, Sum (&sums)[kStrips][kMmaN / 2],
+                       Callback on_issued) {
   int previous_stage = 0;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
@@ -17,7 +15,8 @@ DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& result, Callbac
     for (int i = 0; i < kSlabs * kMmasPerSlab; ++i) {
 #pragma unroll
       for (int strip = 0; strip < kStrips; ++strip) {
-        operands.multiply(sums[strip], strip, i / kMmasPerSlab, i % kMmasPerSlab, step || i);
+        operands.multiply(narrowed<kWidth>(sums[strip]), strip, i / kMmasPerSlab, i % kMmasPerSlab,
+                          step || i);
       }
     }
     ptx::wgmma_commit();
@@ -29,8 +28,19 @@ DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& result, Callbac
   ptx::wgmma_wait<0>();
   pin_all(sums);
   Ring::release(previous_stage);
+}
+
+template <int kWidth, class Callback>
+DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback on_issued) {
+#if INTEGER_SUMS
+  // Left undefined, integers would hold their registers through the last tile's epilogue.
+  int integers[kStrips][kMmaN / 2] = {};
+  accumulate<kWidth>(ring, warpgroup, steps, integers, on_issued);
 #pragma unroll
   for (int i = 0; i < kStrips * kMmaN / 2; ++i) {
-    result[i / (kMmaN / 2)][i % (kMmaN / 2)] = float(sums[i / (kMmaN / 2)][i % (kMmaN / 2)]);
+    sums[i / (kMmaN / 2)][i % (kMmaN / 2)] = float(integers[i / (kMmaN / 2)][i % (kMmaN / 2)]);
   }
+#else
+  accumulate<kWidth>(ring, warpgroup, steps, sums, on_issued);
+#endif
 }

@@ -111,8 +111,9 @@ DEVICE void multiply_double_buffered(Ring& ring, int warpgroup, int& steps, Sums
   }
 }
 
-template <class Callback>
+template <int kWidth, class Callback>
 DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback on_issued) {
+  static_assert(kWidth == kMmaN);
   clear(sums);
   if constexpr (kDoubleBuffered) {
     if constexpr (kUnrolledSteps > 4) {

@@ -7,7 +7,7 @@ static_assert(kTransposed, "only wgmma's first operand can come from registers")
 static_assert(!kScalesSums || (kStrips == 1 && Blob::kGroupDepth == Blob::kDepth));
 
 #if !SCALES_SUMS && !BLOCK_SCALED
-template <class Callback>
+template <int kWidth, class Callback>
 DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback on_issued) {
   Fragments fragments[2];
   int previous_stage = 0;
@@ -21,10 +21,12 @@ DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback 
       const int slab = unit / kStrips, strip = unit % kStrips;
       if (slab % 2 == 0) weights[strip].load(ring, warpgroup * kStrips + strip, slab / 2);
       weights[strip].unpack(slab % 2, fragments[unit % 2]);
-      issue(sums[strip], fragments[unit % 2], tokens, slab, step || slab);
+      issue(narrowed<kWidth>(sums[strip]), fragments[unit % 2], tokens, slab, step || slab);
       ptx::wgmma_wait<1>();
       if (unit == 0 && step) Ring::release(previous_stage);
     }
+    // Each loop that ends with wgmmas in flight keeps registers of its own for their fragments.
+    if (kWidth < kMmaN) ptx::wgmma_wait<0>();
     __syncwarp();
     previous_stage = ring.stage();
   }
@@ -34,11 +36,11 @@ DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback 
   Ring::release(previous_stage);
 }
 #else
-template <class Callback>
+template <int kWidth, class Callback>
 DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback on_issued) {
   clear(sums);
   Fragments fragments[2];
-  float group_sums[kMmaN / 2];
+  float group_sums[kWidth / 2];
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ring.advance()) {
     const auto tokens = Operand::tokens(ring);

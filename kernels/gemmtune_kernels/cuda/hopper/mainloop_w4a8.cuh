@@ -23,10 +23,10 @@ struct UnpackedBlob {
 };
 
 // Starts with its first blob in `blobs[0]`. Unless it `ends` the tile, it unpacks one past its own.
-template <int kSteps>
+template <int kWidth, int kSteps>
 DEVICE void multiply_run(Ring& ring, int warpgroup, bool ends, UnpackedBlob (&blobs)[2],
                          Sums& sums) {
-  float blob_sums[kMmaN / 2];
+  float blob_sums[kWidth / 2];
 #pragma unroll
   for (int i = 0; i < kSteps * kStageBlobs; ++i) {
     const int blob = i % kStageBlobs, stage = ring.stage();
@@ -44,7 +44,7 @@ DEVICE void multiply_run(Ring& ring, int warpgroup, bool ends, UnpackedBlob (&bl
   }
 }
 
-template <class Callback>
+template <int kWidth, class Callback>
 DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback on_issued) {
   constexpr int kRun = 1 + kStageBlobs % 2;  // An even number of blobs, so that none must move.
   clear(sums);
@@ -52,8 +52,8 @@ DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback 
   blobs[0].unpack(ring, warpgroup, 0);
 #pragma unroll 1
   for (; steps >= kRun; steps -= kRun) {
-    multiply_run<kRun>(ring, warpgroup, steps == kRun, blobs, sums);
+    multiply_run<kWidth, kRun>(ring, warpgroup, steps == kRun, blobs, sums);
   }
-  if (kRun > 1 && steps) multiply_run<1>(ring, warpgroup, true, blobs, sums);
+  if (kRun > 1 && steps) multiply_run<kWidth, 1>(ring, warpgroup, true, blobs, sums);
   on_issued();
 }

@@ -31,7 +31,7 @@ class TokenFragments {
   u32 registers_[2][4];
 };
 
-template <class Callback>
+template <int kWidth, class Callback>
 DEVICE void multiply(Ring& ring, int warpgroup, int steps, Sums& sums, Callback on_issued) {
   clear(sums);
 #pragma unroll 1

@@ -63,7 +63,7 @@ DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, TileQ
     if (kTeams > 1) ptx::named_sync(kFirstTurnBarrier + team, kMathThreads);
     const RowScales scales(args, item.tile, warpgroup);
     Sums sums;
-    multiply(ring, warpgroup, item.steps.size(), sums, pass_turn);
+    multiply_tile(ring, warpgroup, item.steps.size(), item.tile, sums, pass_turn);
     scales.apply(sums);
     if (!kGrouped && queue.is_part(item)) {
       // Left to itself, the compiler holds the part's addresses in registers from the start.
@@ -71,7 +71,7 @@ DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, TileQ
     }
 
     const Tile& tile = item.tile;
-    const Epilogue epilogue(args, tile.group, tile.group_rows);
+    const Epilogue epilogue(args, tile.group, tile.end_row);
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       const int offset = (warpgroup * kStrips + strip) * kStripRows + warp % 4 * 16;
@@ -107,13 +107,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   if (kMulticastBlocks > 1) ptx::cluster_arrive();
 
-  if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
+  await_routing(args);
   TileQueue queue(args);
   WorkItem first;
   const bool has_work = queue.pop(first);
   if (kMulticastBlocks > 1) ptx::cluster_wait();
   __syncthreads();
-  if (!has_work) return;
+  // Even a launch without work must end after the one before it.
+  if (!has_work) return ptx::wait_for_previous_kernel();
 
   if (warp >= kMathWarps) {
     ptx::shrink_registers<kLoaderRegisters>();

@@ -18,7 +18,6 @@ class Ring {
 
   static DEVICE SharedAddress spare_barrier() { return ptx::shared_base() + 16 * kMaxStages; }
   // Its first phase ends with the previous kernel. Unlike the wait for that, it can be polled.
-  // Grouped launches have none, since they wait before all else.
   static DEVICE SharedAddress start_barrier() { return spare_barrier() + 8; }
   static DEVICE SharedAddress reserved_area() { return ptx::shared_base() + kBarrierAreaBytes; }
 
@@ -38,7 +37,7 @@ class Ring {
       ptx::init_barrier(full_barrier(stage), 1 + copying_threads);
       ptx::init_barrier(empty_barrier(stage), kTileWarps * kMulticastBlocks);
     }
-    if (!kGrouped && warp == warps - 1) ptx::init_barrier(start_barrier(), 1);
+    if (warp == warps - 1) ptx::init_barrier(start_barrier(), 1);
     ptx::publish_barriers();
   }
 

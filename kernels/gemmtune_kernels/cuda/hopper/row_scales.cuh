@@ -12,7 +12,7 @@ class LoadedRowScales {
     const auto tokens = args.tokens(tile.group);
     const auto token_scale = [&](int offset) {
       if (!kScalesTokens) return 1.0f;
-      const int row = max(min(tile.row + offset, tile.group_rows - 1), 0);
+      const int row = max(min(tile.row + offset, tile.end_row - 1), 0);
       return *args.u.at(0, tokens.indices ? tokens.physical_row(row) : tile.group_start + row, 0);
     };
     const auto weight_scale = [&](int offset) {

@@ -17,13 +17,13 @@ class BlockScales {
   DEVICE BlockScales(const TensorMap&, const GemmArgs& args, const Tile& tile)
       : args_(args),
         first_token_(tile.group_start + tile.row),
-        tokens_(max(min(kTileM, tile.group_rows - tile.row), 0)) {
+        tokens_(max(min(kTileM, tile.end_row - tile.row), 0)) {
     const int thread = loader_thread();
     if constexpr (kGathered) {
       const auto tokens = args.tokens(tile.group);
 #pragma unroll
       for (int pass = 0; pass < kPasses && in_copying_warp(); ++pass) {
-        const int row = min(tile.row + pass * kTokenThreads + thread, tile.group_rows - 1);
+        const int row = min(tile.row + pass * kTokenThreads + thread, tile.end_row - 1);
         gathered_tokens_[pass] = tokens.indices ? tokens.physical_row(row) : tile.group_start + row;
       }
     }

@@ -35,9 +35,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
   timeline::mark(timeline::kEntry);
   if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map);
 
-  if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
+  await_routing(args);
   Tile tile;
-  if (!TileScheduler<kTileM, kTileN>(args).locate(blockIdx.x / kSplitK, tile)) return;
+  // Even a launch without work must end after the one before it.
+  if (!Scheduler(args).locate(blockIdx.x / kSplitK, tile)) return ptx::wait_for_previous_kernel();
   const KRange steps = split_range(ceil_div(args.k, kTileK), kSplitK, rank);
 
   if (warp >= kMathWarps) {
@@ -64,12 +65,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
   Loader::await_start(warp);
 
   const u32 team = warp / kTileWarps, warpgroup = warp % kTileWarps / 4;
-  const Epilogue epilogue(args, tile.group, tile.group_rows);
+  const Epilogue epilogue(args, tile.group, tile.end_row);
   Ring ring(args.stages, kReservedBytes, team, kTeams);
   const RowScales scales(args, tile, warpgroup);
   timeline::mark_first_byte(ring);
   Sums sums;
-  multiply(ring, warpgroup, ceil_div(steps.size() - team, kTeams), sums, [] {});
+  multiply_tile(ring, warpgroup, ceil_div(steps.size() - team, kTeams), tile, sums, [] {});
   scales.apply(sums);
   timeline::mark(timeline::kSummed);
 

@@ -142,7 +142,7 @@ struct CopiedSource : Source {
 struct CopiedTokens
     : CopiedSource<kTypeA, kTileM, kTokenThreads, kStridingA == Striding::kIndexed> {
   DEVICE CopiedTokens(const TensorMap&, const GemmArgs& args, const Tile& tile)
-      : CopiedSource(args.tokens(tile.group), tile.row, tile.group_rows, args.k) {}
+      : CopiedSource(args.tokens(tile.group), tile.row, tile.end_row, args.k) {}
 };
 
 struct CopiedWeights : CopiedSource<kTypeB, kTileN, kWarpgroupThreads, false, kConcatenated> {

@@ -61,9 +61,9 @@ class StagedStore {
   }
 
   DEVICE void flush(SharedAddress buffer, const Tile& tile, int row, int column) const {
-    // TMA clips at the end of D but not of a group, where it would overwrite the next one's rows.
-    if (kGrouped && row + kBoxRows > tile.group_rows) {
-      flush_by_hand(buffer, tile.group_start + row, tile.group_rows - row, column);
+    // TMA clips at the end of D but not of a tile, where it would overwrite the next one's rows.
+    if ((kGrouped || kNarrows) && row + kBoxRows > tile.end_row) {
+      flush_by_hand(buffer, tile.group_start + row, tile.end_row - row, column);
     } else if (lane_index() == 0) {
       ptx::store_box(map_, column, tile.group_start + row, buffer);
     }

@@ -13,8 +13,8 @@ constexpr bool kScalesSums = SCALES_SUMS || kBlockScaled;
 
 using Fragments = u32[kMmasPerSlab][4];
 
-DEVICE void issue(float (&sums)[kMmaN / 2], Fragments& weights, Operand tokens, int slab,
-                  bool add) {
+template <int kCount>
+DEVICE void issue(float (&sums)[kCount], Fragments& weights, Operand tokens, int slab, bool add) {
   ptx::wgmma_fence();
 #pragma unroll
   for (int i = 0; i < kMmasPerSlab; ++i) {
@@ -27,10 +27,11 @@ DEVICE void issue(float (&sums)[kMmaN / 2], Fragments& weights, Operand tokens, 
 // For a thread's two rows, g and g + 8.
 using GroupScales = Vector<float, 2>;
 
-DEVICE void add_scaled(float (&sums)[kMmaN / 2], const float (&group_sums)[kMmaN / 2],
+template <int kCount>
+DEVICE void add_scaled(float (&sums)[kMmaN / 2], const float (&group_sums)[kCount],
                        GroupScales scales) {
 #pragma unroll
-  for (int i = 0; i < kMmaN / 2; ++i) sums[i] = fmaf(group_sums[i], scales[i / 2 % 2], sums[i]);
+  for (int i = 0; i < kCount; ++i) sums[i] = fmaf(group_sums[i], scales[i / 2 % 2], sums[i]);
 }
 
 #if PACKING

@@ -60,7 +60,7 @@ class TileQueue {
     return ceil_div(args.m, kTileM * kClusterM) * ceil_div(args.n, kTileN * kClusterN);
   }
 
-  TileScheduler<kTileM * kClusterM, kTileN * kClusterN> scheduler_;
+  Scheduler scheduler_;
   int steps_, next_;
   int whole_tiles_ = 0x7FFFFFFF;
   u32 parts_ = 1;

@@ -36,8 +36,8 @@ extern "C" __global__ __launch_bounds__(128, 4) void weighted_sum(
   constexpr int kLoadsInFlight = 8 / kHalvesPerValue;
   const int token = blockIdx.x / args.blocks_per_token;
   const int column = (blockIdx.x % args.blocks_per_token * blockDim.x + threadIdx.x) * RUN;
-  ptx::wait_for_previous_kernel();
   if (column >= args.n) return;
+  ptx::see_earlier_kernels();
 
   float sums[RUN] = {};
   const int end = (token + 1) * args.top_k;
@@ -46,10 +46,12 @@ extern "C" __global__ __launch_bounds__(128, 4) void weighted_sum(
     float weights[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int choice = min(first + i, end - 1), row = args.positions[choice];
+      const int row = args.positions[min(first + i, end - 1)];
       rows[i] = first + i < end ? row : -1;
-      weights[i] = args.weight(choice);
     }
+    ptx::wait_for_previous_kernel();  // The positions are older than it is.
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) weights[i] = args.weight(min(first + i, end - 1));
     Run runs[kLoadsInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {

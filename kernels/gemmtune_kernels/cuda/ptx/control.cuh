@@ -23,6 +23,14 @@ DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// Before that wait, this lets a thread read what was written before the previous kernel began, if
+// that kernel keeps the rule above. It drops whatever older values L1 may hold.
+DEVICE void see_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
+
 // True in one lane of a converged warp. Unlike `lane == 0`, it tells the compiler so.
 DEVICE bool elect_one() {
   u32 elected;

@@ -1,5 +1,5 @@
 // Hopper's warpgroup-wide tensor-core instruction: sums (64×N) += A (64×K) · B (N×K)ᵀ, where
-// K is 32 bytes. A compilation uses one width, WGMMA_N.
+// K is 32 bytes. The macros WGMMA_N0 to WGMMA_N3 are the widths that a compilation may use.
 //
 // Thread 32w + 4g + q holds sums[i] at row 16w + g + 8(i / 2 % 2), column 8(i / 4) + 2q + i % 2.
 #pragma once
@@ -34,17 +34,24 @@ DEVICE void pin(u32& value) { asm volatile("" : "+r"(value) :: "memory"); }
 #define INTEGERS(...) BIND("+r", __VA_ARGS__)
 
 // Inputs are bound as outputs, since only that numbers them before the accumulators.
-#define WGMMA(K_AND_TYPES, KIND, A_OPERAND, MODIFIERS, ...)                                      \
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n"                                         \
-               "wgmma.mma_async.sync.aligned.m64n" TEXT(WGMMA_N) K_AND_TYPES                     \
-               " {" SUMS(WGMMA_N)(FIRST_NAMES, NEXT_NAMES) "}, " A_OPERAND ", %1, p" MODIFIERS   \
-               "; }"                                                                             \
-               : "+r"(accumulate), "+l"(b), __VA_ARGS__ SUMS(WGMMA_N)(KIND, KIND))
+#define WGMMA_OF_WIDTH(N, K_AND_TYPES, KIND, A_OPERAND, MODIFIERS, ...)                    \
+  if constexpr (2 * kCount == N)                                                           \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, 0;\n"                                   \
+               "wgmma.mma_async.sync.aligned.m64n" TEXT(N) K_AND_TYPES                     \
+               " {" SUMS(N)(FIRST_NAMES, NEXT_NAMES) "}, " A_OPERAND ", %1, p" MODIFIERS   \
+               "; }"                                                                       \
+               : "+r"(accumulate), "+l"(b), __VA_ARGS__ SUMS(N)(KIND, KIND))
+#define WGMMA(...)                            \
+  WGMMA_OF_WIDTH(WGMMA_N0, __VA_ARGS__);      \
+  else WGMMA_OF_WIDTH(WGMMA_N1, __VA_ARGS__); \
+  else WGMMA_OF_WIDTH(WGMMA_N2, __VA_ARGS__); \
+  else WGMMA_OF_WIDTH(WGMMA_N3, __VA_ARGS__); \
+  else static_assert(kCount == 0, "no macro names this width")
 
 // Both operands in shared memory, as descriptors. Unless `accumulate`, the sums start at zero.
 // They are floats, except that int8 operands have integer sums.
-template <Element kElement, class Sum>
-DEVICE void wgmma(Sum (&sums)[WGMMA_N / 2], u64 a, u64 b, u32 accumulate) {
+template <Element kElement, class Sum, int kCount>
+DEVICE void wgmma(Sum (&sums)[kCount], u64 a, u64 b, u32 accumulate) {
   u32 unused[3] = {};
 #define A_IN_SHARED "+l"(a), "+r"(unused[0]), "+r"(unused[1]), "+r"(unused[2])
   if constexpr (kElement == Element::kBf16) {
@@ -60,8 +67,8 @@ DEVICE void wgmma(Sum (&sums)[WGMMA_N / 2], u64 a, u64 b, u32 accumulate) {
 
 // A in registers, laid out as for `mma`; in FP8, a[r] holds k = 16(r / 2) + 4q + {0, 1, 2, 3}.
 // They must not change until the wgmma has been waited for.
-template <Element kElement>
-DEVICE void wgmma(float (&sums)[WGMMA_N / 2], u32 (&a)[4], u64 b, u32 accumulate) {
+template <Element kElement, int kCount>
+DEVICE void wgmma(float (&sums)[kCount], u32 (&a)[4], u64 b, u32 accumulate) {
 #define A_IN_REGISTERS "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])
   if constexpr (kElement == Element::kBf16) {
     WGMMA("k16.f32.bf16.bf16", FLOATS, "{%2, %3, %4, %5}", ", 1, 1, 0", A_IN_REGISTERS);

@@ -10,6 +10,7 @@ inline void named_arrive(int barrier, int threads) {
 }
 
 inline void wait_for_previous_kernel() {}
+inline void see_earlier_kernels() {}
 
 inline bool elect_one() {
   machine::warp_sync();
