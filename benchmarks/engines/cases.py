@@ -49,7 +49,7 @@ class Case:
     format: str
     layers: int
     rivals: dict[str, str] = field(default_factory=lambda: {STOCK: "its default"})
-    """The kernel of each of stock's sides. Its default comes first."""
+    """The kernel of each of stock's sides, unless its engine names one. The default is first."""
 
     @property
     def has_experts(self) -> bool:

@@ -101,7 +101,8 @@ def _run(server: Server, options: argparse.Namespace, out: Path, cache: Path) ->
         return Engine(module, arguments, _SIDE_BY_SIDE | environment | own, log)
 
     def table(comparisons: Sequence[Comparison]) -> str:
-        return report.markdown(comparisons, serving=options.serve, gpu_bytes=gpu.total_bytes)
+        usable_bytes = server.usable_bytes(gpu.total_bytes)
+        return report.markdown(comparisons, serving=options.serve, usable_bytes=usable_bytes)
 
     cores = len(os.sched_getaffinity(0))
     limits = Limits(

@@ -32,6 +32,8 @@ class Facts:
     """In the last step of the largest batch. Experts are used evenly only if tokens vary."""
     methods: dict[str, int] = field(default_factory=dict)
     """How many layers each of the server's methods, or of gemmtune's, runs."""
+    kernel: str | None = None
+    """The one that stock chose for the case's format, if the server's layers say."""
 
 
 def count_methods(layers: Iterable[object]) -> dict[str, int]:

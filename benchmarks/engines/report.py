@@ -9,7 +9,6 @@ from benchmarks.engines.figures import Figures
 from benchmarks.engines.schedule import Comparison
 
 ABSENT = "n/a"
-_MEMORY_UTILISATION = 0.92  # vLLM's default.
 
 _CONTEXTS = ", ".join(str(traffic.context_tokens(batch)) for batch in traffic.DECODE_COLUMNS)
 _STEPS_LEGEND = f"""\
@@ -27,7 +26,7 @@ and a sample during which a kernel was compiled is taken again. Each side's best
 _START_LEGEND = "Start-up is stock's seconds / gemmtune's, taken while other engines start too."
 
 
-def markdown(comparisons: Sequence[Comparison], *, serving: bool, gpu_bytes: int) -> str:
+def markdown(comparisons: Sequence[Comparison], *, serving: bool, usable_bytes: float) -> str:
     columns = [*traffic.DECODE_COLUMNS.values(), traffic.PREFILL_COLUMN]
     columns = list(traffic.SERVED_COLUMNS.values()) if serving else columns
     headings = ["case", "layers", *columns, "start-up"]
@@ -38,7 +37,7 @@ def markdown(comparisons: Sequence[Comparison], *, serving: bool, gpu_bytes: int
         rows.append([each.case.name, str(each.case.layers), *speeds, _start_up(each)])
         if not serving:
             rows[-1] += [
-                _capacity(each, gpu_bytes),
+                _capacity(each, usable_bytes),
                 _logits_difference(each),
                 _rivals(each, columns),
             ]
@@ -78,7 +77,11 @@ def _rivals(comparison: Comparison, columns: Sequence[str]) -> str:
     def fastest(column: str) -> str:
         sides = ((side, figures.median(column)) for side, figures in comparison.sides.items())
         times = {side: time.value for side, time in sides if time and side != OURS}
-        return comparison.case.rivals[min(times, key=times.__getitem__)] if times else ABSENT
+        if not times:
+            return ABSENT
+        side = min(times, key=times.__getitem__)
+        facts = comparison.sides[side].facts
+        return (facts and facts.kernel) or comparison.case.rivals[side]
 
     kernels = [fastest(column) for column in columns]
     return kernels[0] if len(set(kernels)) == 1 else ", ".join(kernels)
@@ -89,11 +92,10 @@ def _start_up(comparison: Comparison) -> str:
     return " / ".join(ABSENT if each is None else f"{each:.0f}" for each in seconds)
 
 
-def _capacity(comparison: Comparison, gpu_bytes: int) -> str:
+def _capacity(comparison: Comparison, usable_bytes: float) -> str:
     stock, ours = (comparison.sides[side].facts for side in (STOCK, OURS))
     if not (stock and stock.profiled_bytes and ours and ours.profiled_bytes):
         return ABSENT
-    usable_bytes = _MEMORY_UTILISATION * gpu_bytes
     return f"{(usable_bytes - ours.profiled_bytes) / (usable_bytes - stock.profiled_bytes):.1%}"
 
 

@@ -28,6 +28,8 @@ class Server:
     """Given the layers of the dense model, and of the one with experts."""
     arguments: Callable[[Start], Mapping[str, Any]]
     environment: Callable[[Start], Mapping[str, str]]
+    usable_bytes: Callable[[int], float]
+    """How much of a GPU's memory it gives to weights and the KV cache, by default."""
     can_serve: bool = False
     """Whether its package has a `serving` beside its `steps`."""
 

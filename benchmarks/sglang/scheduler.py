@@ -14,6 +14,17 @@ from benchmarks.engines.weights import randomise
 _COLUMNS = {(batch, batch): column for batch, column in DECODE_COLUMNS.items()}
 _COLUMNS[1, PREFILL_TOKENS] = PREFILL_COLUMN
 """By a step's requests and tokens."""
+_USUAL_NAMES = {
+    "deep_gemm": "DeepGEMM",
+    "deepgemm": "DeepGEMM",
+    "flashinfer": "FlashInfer",
+    "marlin": "Marlin",
+    "triton": "Triton",
+    # These methods hold no choice.
+    "CompressedTensorsW8A8Fp8": "CUTLASS",
+    "CompressedTensorsWNA16": "Marlin",
+    "UnquantizedLinearMethod": "cuBLAS",
+}
 
 
 class Step(NamedTuple):
@@ -59,7 +70,23 @@ def run(news: "SimpleQueue[Facts | Step]", *arguments: Any, **options: Any) -> N
     run_scheduler_process(*arguments, **options)
 
 
-def _facts(model: torch.nn.Module) -> Facts:
+def _facts(model: Any) -> Facts:
     torch.cuda.empty_cache()  # As SGLang does before it sizes its cache.
-    methods = count_methods(model.modules())
-    return Facts(profiled_bytes=torch.cuda.memory_reserved(), methods=methods)
+    mlp = model.model.layers[0].mlp
+    return Facts(
+        profiled_bytes=torch.cuda.memory_reserved(),
+        methods=count_methods(model.modules()),
+        kernel=_kernel_of(mlp.experts if hasattr(mlp, "experts") else mlp.down_proj),
+    )
+
+
+def _kernel_of(layer: Any) -> str:
+    """The choice that a layer holds, by its usual name where that is known."""
+    method = getattr(layer, "scheme", None) or layer.quant_method
+    if runner := getattr(method, "runner", None):
+        chosen: str = runner.runner_backend.value
+    elif multiply := getattr(method, "w8a8_block_fp8_linear", None):
+        chosen = multiply.__name__.partition("_")[0]
+    else:
+        chosen = type(method).__name__
+    return _USUAL_NAMES.get(chosen, chosen)

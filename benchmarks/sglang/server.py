@@ -6,15 +6,9 @@ from benchmarks.engines import cases
 from benchmarks.engines.cases import BATCHES, PREFILL_TOKENS, STOCK, Case
 from benchmarks.engines.server import Server, Start
 
-_RIVALS = {
-    "bf16": {STOCK: "cuBLAS"},
-    "w4a16": {STOCK: "Marlin"},
-    "fp8-channel": {STOCK: "CUTLASS"},
-    "fp8-block": {STOCK: "DeepGEMM", "triton": "Triton"},
-    "experts-bf16": {STOCK: "Triton"},
-    "experts-fp8-block": {STOCK: "Triton"},
-    "experts-w4a16": {STOCK: "Marlin"},
-}
+_RIVALS = {"fp8-block": {STOCK: "its default", "triton": "its fall-back"}}
+_RESERVED_BYTES = 10 << 30
+"""For activations and graphs. On a card of over 60 GiB it keeps back at least this much."""
 
 
 def all_cases(layers: int, expert_layers: int) -> dict[str, Case]:
@@ -57,4 +51,8 @@ def _runs_deepgemm(start: Start) -> bool:
     return start.case.format == "fp8-block" and start.side == STOCK
 
 
-SGLANG = Server("SGLang", "sglang.srt.plugins", all_cases, _arguments, _environment)
+def _usable_bytes(gpu_bytes: int) -> float:
+    return gpu_bytes - _RESERVED_BYTES
+
+
+SGLANG = Server("SGLang", "sglang.srt.plugins", all_cases, _arguments, _environment, _usable_bytes)

@@ -37,4 +37,16 @@ def _environment(start: Start) -> dict[str, str]:
     }
 
 
-VLLM = Server("vLLM", "vllm.general_plugins", all_cases, _arguments, _environment, can_serve=True)
+def _usable_bytes(gpu_bytes: int) -> float:
+    return 0.92 * gpu_bytes
+
+
+VLLM = Server(
+    "vLLM",
+    "vllm.general_plugins",
+    all_cases,
+    _arguments,
+    _environment,
+    _usable_bytes,
+    can_serve=True,
+)

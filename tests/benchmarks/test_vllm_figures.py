@@ -17,7 +17,7 @@ CASES = all_cases(32, 24)
 
 
 def row(sides, *, serving=False):
-    text = report.markdown([Comparison(CASES["w4a16"], sides)], serving=serving, gpu_bytes=1000)
+    text = report.markdown([Comparison(CASES["w4a16"], sides)], serving=serving, usable_bytes=920)
     headings, _, cells, *rest = text.splitlines()
     columns = (line.strip("| ").split(" | ") for line in (headings, cells))
     return dict(zip(*columns, strict=True)), [line for line in rest if line]
@@ -42,6 +42,12 @@ def test_each_column_is_against_the_fastest_of_stocks_choices():
     rates = {"stock": 100, "marlin": 200, "gemmtune": 300}
     sides = {side: timed({"1 at once": rate}) for side, rate in rates.items()}
     assert row(sides, serving=True)[0]["1 at once"] == "1.500× (200 / 300)"
+
+
+def test_an_engine_that_names_its_kernel_is_believed():
+    stock = timed({"batch 1": 300}, facts=Facts(kernel="Triton"))
+    cells, _ = row({"stock": stock, "gemmtune": timed({"batch 1": 200})})
+    assert cells["against"] == "Triton, n/a, n/a, n/a, n/a"
 
 
 def test_a_round_in_which_stock_stalled_is_no_speed_up():
