@@ -42,6 +42,7 @@ SCHEMES = {
     "int8-static": (_INT8 | {"strategy": "tensor"}, _INT8 | {"strategy": "tensor"}),
     "int8-zeros": (_INT8 | {"strategy": "channel"}, _INT8 | _BY_TOKEN | {"symmetric": False}),
     "fp8-weights": (_FP8 | {"strategy": "channel"}, None),
+    "fp8-tensor-weights": (_FP8 | {"strategy": "tensor"}, None),
     "fp8-static": (_FP8 | {"strategy": "tensor"}, _FP8 | {"strategy": "tensor"}),
     "fp8-tensor": (_FP8 | {"strategy": "tensor"}, _DYNAMIC | {"strategy": "tensor"}),
     "fp8-channel": (_FP8 | {"strategy": "channel"}, _DYNAMIC | {"strategy": "token"}),

@@ -9,6 +9,7 @@ import torch
 from tests.serving.checkpoints import VOCABULARY, WRONG_ROW
 
 PROMPT = random.Random(0).choices(range(VOCABULARY), k=37)
+SPECIAL_ROUTER = re.compile("left: a (Gate|TinyGemm)Linear has kernels of its own")
 
 
 def prompt_errors(server, model, prompt=PROMPT):
@@ -76,9 +77,9 @@ def table(server):
 
 
 def left(server):
-    """Each layer that the server keeps, with the reason. Some releases of vLLM keep routers."""
+    """Each layer that the server keeps, with the reason. Some routers are always kept."""
     return {
         name: text
         for name, text in table(server).items()
-        if text.startswith("left") and "GateLinear has kernels of its own" not in text
+        if text.startswith("left") and not SPECIAL_ROUTER.search(text)
     }

@@ -5,7 +5,7 @@ from importlib import metadata
 
 from tests.serving.checkpoints import WRONG_ROW
 from tests.serving.engines import Engine
-from tests.serving.judging import token_errors
+from tests.serving.judging import SPECIAL_ROUTER, token_errors
 
 
 def start_all(entry_points, module, request, checkpoint, tmp_path_factory):
@@ -36,7 +36,7 @@ def assert_as_near_as_stock(name, model, stock, ours):
 
     assert stock.table() is None
     assert "taken:" in ours.table()
-    assert "left:" not in ours.table()
+    assert "left:" not in SPECIAL_ROUTER.sub("", ours.table())
     for mine, theirs in zip(our_errors, stock_errors, strict=True):
         assert theirs.mean() < 2 * model.recipe.rounding_error
         assert mine.mean() <= 1.5 * theirs.mean()

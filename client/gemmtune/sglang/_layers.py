@@ -9,6 +9,7 @@ from sglang.srt.layers import linear
 from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.token_dispatcher import StandardDispatcher
+from sglang.srt.layers.moe.topk import TopKOutputFormat
 from sglang.srt.layers.moe.utils import get_moe_runner_backend
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from torch import Tensor, nn
@@ -17,39 +18,26 @@ from gemmtune._engines.gates import Gate
 from gemmtune._engines.modules import TIED, take_experts, take_linear, with_shared_weights
 from gemmtune._engines.takeover import Batches, Left, Takeover
 from gemmtune._engines.weights.loaded import Loaded, read, scale_format
+from gemmtune.protocol.sglang_models import SGLANG_MODELS
 from gemmtune.sglang import _options
 from gemmtune.sglang._methods import ExpertsMethod, LinearMethod
-from gemmtune.sglang._weights import READERS
+from gemmtune.sglang._weights import READERS, is_gpt_oss
 from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
 from gemmtune_kernels.values.layout import Activation
 
-_KNOWN_MODELS = {
-    f"sglang.srt.models.{module}.{name}ForCausalLM"
-    for module, name in (
-        ("gemma2", "Gemma2"),
-        ("gemma3_causal", "Gemma3"),
-        ("llama", "Llama"),
-        ("llama", "Phi3"),
-        ("mistral", "Mistral"),
-        ("mixtral", "Mixtral"),
-        ("qwen2", "Qwen2"),
-        ("qwen2_moe", "Qwen2Moe"),
-        ("qwen3", "Qwen3"),
-        ("qwen3_moe", "Qwen3Moe"),
-    )
-}
-"""Many of SGLang's models read a layer's weight, or pass by its method. These do not, but for what
-`_close_shortcut` ends."""
+_KNOWN_MODELS = {f"sglang.srt.models.{name}" for name in SGLANG_MODELS}
 _PLAIN_FORWARDS = {
     kind.forward
     for kind in (linear.ColumnParallelLinear, linear.RowParallelLinear, linear.ReplicatedLinear)
 }
 _PLAIN_RUNNERS = ("auto", "triton", "marlin", "deep_gemm")
 """Those for experts under which gate comes before up, and the router runs on its own."""
+_RUNNERS_OF_GPT_OSS = (*_PLAIN_RUNNERS, "triton_kernel")
+"""The last is its default in older releases. It transposes the weights of any other format."""
+_GPT_OSS_CLAMPS = (1.702, 7.0)
 _EXTRAS_OF_EXPERTS = (
     "apply_router_weight_on_input",
-    "gemm1_alpha",
-    "gemm1_clamp_limit",
+    "gemm1_beta",
     "no_combine",
     "num_fused_shared_experts",
     "routed_scaling_factor",
@@ -71,6 +59,9 @@ def take_layers(takeover: Takeover, model: nn.Module, runner: Any, objection: st
             raise Left(TIED)
         if isinstance(layer, FusedMoE):
             _take_experts(takeover, name, layer, runner, batches)
+            # Some of SGLang's kernels ask the router for another form than ours read.
+            block: Any = model.get_submodule(name.rpartition(".")[0])
+            block.topk.topk_config.output_format = TopKOutputFormat.STANDARD
         elif isinstance(layer, ParallelLMHead):
             _take_head(takeover, name, layer, model.logits_processor, runner, head_batches)
         else:
@@ -82,7 +73,7 @@ def take_layers(takeover: Takeover, model: nn.Module, runner: Any, objection: st
     if type(getattr(model, "lm_head", None)) is VocabParallelEmbedding:
         takeover.report.left["lm_head"] = TIED
     for mlp in model.modules():
-        _close_shortcut(mlp)
+        _close_shortcuts(mlp)
 
 
 def _gates(model: nn.Module) -> dict[nn.Module, Gate]:
@@ -102,12 +93,13 @@ def _epilogue_of(mlp: nn.Module) -> Activation | None:
     return Activation.GATED_SILU if type(activation) is SiluAndMul else None
 
 
-def _close_shortcut(mlp: Any) -> None:
-    """For a few tokens, later releases multiply by gate and up, and quantise for down, at once."""
-    if hasattr(mlp, "dual_gemm") and any(
-        isinstance(layer.quant_method, LinearMethod) for layer in (mlp.gate_up_proj, mlp.down_proj)
-    ):
-        mlp.dual_gemm.mode = None
+def _close_shortcuts(mlp: Any) -> None:
+    """Later releases may quantise for down as they multiply by gate and up, or as they activate."""
+    layers = (getattr(mlp, name, None) for name in ("gate_up_proj", "down_proj"))
+    if any(isinstance(getattr(layer, "quant_method", None), LinearMethod) for layer in layers):
+        mlp._enable_silu_fp4_quant_fusion = False
+        if hasattr(mlp, "dual_gemm"):
+            mlp.dual_gemm.mode = None
 
 
 def _take_linear(
@@ -145,27 +137,34 @@ def _take_head(
 
 
 def _take_experts(takeover: Takeover, name: str, layer: Any, runner: Any, batches: Batches) -> None:
-    config, backend = layer.moe_runner_config, get_moe_runner_backend().value
     is_plain = type(layer) is FusedMoE and type(layer.dispatcher) is StandardDispatcher
     if not is_plain or runner.server_args.enable_eplb:
         raise Left("its tokens or experts travel between ranks")
-    if backend not in _PLAIN_RUNNERS:
+    epilogue, backend = _epilogue_of_experts(layer), get_moe_runner_backend().value
+    if backend not in (_RUNNERS_OF_GPT_OSS if is_gpt_oss(layer) else _PLAIN_RUNNERS):
         raise Left(f"its weights are laid out for --moe-runner-backend {backend}")
-    if config.activation != "silu" or not config.is_gated or layer.with_bias:
-        raise Left("the plug-in takes only experts with a gated SiLU and no biases")
-    if extra := next((each for each in _EXTRAS_OF_EXPERTS if getattr(config, each)), None):
-        raise Left(f"the plug-in does not take experts with {extra}")
 
     inner_n = layer.intermediate_size_per_partition
     gate_up = _read(layer, runner, [inner_n] * 2, gated=True, prefix="w13_")
     down = _read(layer, runner, [layer.hidden_size], gated=False, prefix="w2_")
     expert_map = _expert_map(layer, down.data.device)
-    experts = take_experts(
-        takeover, name, layer, gate_up, down, Activation.GATED_SILU, expert_map, batches
-    )
+    experts = take_experts(takeover, name, layer, gate_up, down, epilogue, expert_map, batches)
 
     layer.dispatcher.skip_local_expert_mapping = True  # Our routing reads `expert_map`.
     layer.quant_method = ExpertsMethod(experts)
+
+
+def _epilogue_of_experts(layer: Any) -> Activation:
+    config, is_clamped = layer.moe_runner_config, is_gpt_oss(layer)
+    if layer.with_bias != is_clamped:
+        raise Left("the plug-in takes biases only with gpt-oss's MXFP4 experts")
+    clamps = config.gemm1_alpha, config.gemm1_clamp_limit
+    expected = _GPT_OSS_CLAMPS if is_clamped else (None, None)
+    if config.activation != "silu" or not config.is_gated or clamps != expected:
+        raise Left("the plug-in does not take its activation in this format")
+    if extra := next((each for each in _EXTRAS_OF_EXPERTS if getattr(config, each, None)), None):
+        raise Left(f"the plug-in does not take experts with {extra}")
+    return Activation.CLAMPED_SWIGLU if is_clamped else Activation.GATED_SILU
 
 
 def _expert_map(layer: Any, device: torch.device) -> Tensor | None:

@@ -28,6 +28,19 @@ def _modelopt_fp8(loaded: Loaded) -> Weight:
     return scaled.fp8(loaded) if has_fp8_tokens else scaled.weight_only_fp8(loaded)
 
 
+def _mxfp4_experts(loaded: Loaded) -> Weight:
+    return fp4.compressed_mxfp4_experts(loaded, _unpadded(loaded))
+
+
+def _gpt_oss_experts(loaded: Loaded) -> Weight:
+    return fp4.gpt_oss_experts(loaded, _unpadded(loaded), bias_name="bias")
+
+
+def _unpadded(loaded: Loaded) -> fp4.Unpadded:
+    moe = loaded.layer.moe_config
+    return fp4.Unpadded(moe.hidden_dim_unpadded, moe.intermediate_size_per_partition_unpadded)
+
+
 _READERS: dict[str, Reader] = {
     "UnquantizedLinearMethod": dense,
     "UnquantizedEmbeddingMethod": dense,
@@ -61,7 +74,7 @@ _READERS: dict[str, Reader] = {
     "ModelOptNvFp4FusedMoE": fp4.modelopt_nvfp4,
     "ModelOpt's KNvfp4Static": fp4.modelopt_nvfp4,
     "CompressedTensorsW4A4Mxfp4": fp4.compressed_mxfp4,
-    "CompressedTensorsW4A4Mxfp4MoEMethod": fp4.compressed_mxfp4_experts,
-    "PackedMxfp4MoEMethod": fp4.compressed_mxfp4_experts,
-    GPT_OSS_METHOD: fp4.gpt_oss_experts,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": _mxfp4_experts,
+    "PackedMxfp4MoEMethod": _mxfp4_experts,
+    GPT_OSS_METHOD: _gpt_oss_experts,
 }

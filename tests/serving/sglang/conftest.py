@@ -6,10 +6,14 @@ import pytest
 
 @pytest.fixture(scope="session")
 def checkpoint(checkpoint):
-    """Here a name is that of one of SGLang's recipes."""
-    from tests.serving.sglang.recipes import RECIPES
+    """Here a name is that of one of SGLang's recipes, which this release must be able to load."""
+    from tests.serving.sglang.recipes import RECIPES, skip_in_older_releases
 
-    named = functools.cache(lambda name: checkpoint(RECIPES[name]))
+    @functools.cache
+    def named(name):
+        skip_in_older_releases(name)
+        return checkpoint(RECIPES[name])
+
     return lambda recipe: named(recipe) if isinstance(recipe, str) else checkpoint(recipe)
 
 

@@ -16,6 +16,7 @@ from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.activation import GeluAndMul, SiluAndMul
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.models import registry  # noqa: F401
@@ -85,6 +86,11 @@ class Rank:
     def separate_gates(self):
         modules = self._model.named_modules(remove_duplicate=False)
         return [name for name, each in modules if isinstance(each, SiluAndMul | GeluAndMul)]
+
+    def routers_formats(self):
+        """Of their outputs on a GPU. On the CPU there is only one."""
+        routers = (each for each in self._model.modules() if isinstance(each, TopK))
+        return {getattr(router.topk_config.output_format, "name", None) for router in routers}
 
     def launched(self):
         return [launch.problem for launch in self._gpu.launches]

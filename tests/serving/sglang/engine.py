@@ -1,5 +1,6 @@
 """`python -m tests.serving.sglang.engine CHECKPOINT ANSWERS MODE` serves `requests` in SGLang."""
 
+from gemmtune_kernels.backends.families import cost
 from tests.serving.requests import BEST_TOKENS, CAPTURED, requests, run
 
 OPTIONS = {
@@ -65,5 +66,7 @@ def _plain(positions):
     return [[(token, logprob) for logprob, token, _ in best] for best in positions]
 
 
+if __name__ == "__mp_main__":  # A scheduler's process.
+    cost.is_fitted = lambda problem: True  # As if every format were tuned.
 if __name__ == "__main__":
     run(serve)

@@ -16,6 +16,7 @@ import triton
 from tests.serving import fake_cuda
 
 _USED_MODELS = ("llama", "mistral", "mixtral", "qwen", "gemma2", "gemma3_causal", "utils")
+_USED_MODELS += ("gpt_oss", "ministral3")
 
 
 def _fake_cuda():

@@ -1,13 +1,17 @@
 """What we cannot be sure of stays as SGLang has it, and the table says why."""
 
+import json
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 
-from tests.serving.checkpoints import RECIPES
+from tests.serving.checkpoints import RECIPES, Recipe
 from tests.serving.judging import left
+from tests.serving.sglang import recipes
 from tests.serving.sglang.judging import assert_serves
 
+METHODS = "sglang.srt.layers.quantization"
 LORA = {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["o_proj"]}
 
 
@@ -70,3 +74,46 @@ def test_experts_laid_out_for_another_runner_are_left(checkpoint, cpu_server):
     server.start(checkpoint("moe").folder, moe_runner_backend="flashinfer_cutlass")
     assert set(left(server)) == {f"model.layers.{layer}.mlp.experts" for layer in (0, 1)}
     assert all("--moe-runner-backend flashinfer_cutlass" in text for text in left(server).values())
+
+
+def start_without_repacking(server, method, folder, **options):
+    """SGLang's own needs a real card."""
+    server.patch("setattr", f"{METHODS}.{method}.process_weights_after_loading", id)
+    server.start(folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "reason"),
+    [
+        (replace(recipes.RECIPES["gpt-oss"], settings={"swiglu_limit": 5.0}), "its activation"),
+        (replace(recipes.RECIPES["gpt-oss"], writer=None, schemes={}), "takes biases only"),
+        (
+            Recipe("qwen3_moe", recipes.CompressedTensors, {recipes.EXPERTS: "mxfp4"}),
+            "did not load its weights",
+        ),
+    ],
+    ids=["other-clamp", "gpt-oss-bf16", "compressed-mxfp4"],
+)
+def test_experts_that_differ_from_gpt_osss_are_left(recipe, reason, checkpoint, cpu_server):
+    server, folder = cpu_server(), checkpoint(recipe).folder
+    start_without_repacking(server, "mxfp4.Mxfp4MoEMethod", folder, **recipes.OPTIONS["gpt-oss"])
+    assert set(left(server)) == {f"model.layers.{layer}.mlp.experts" for layer in (0, 1)}
+    assert all(reason in text for text in left(server).values())
+
+
+def test_nvfp4_whose_tokens_are_scaled_for_awq_is_left(checkpoint, cpu_server):
+    server, folder = cpu_server(), checkpoint(RECIPES["modelopt-nvfp4"]).folder
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["quant_algo"] = "NVFP4_AWQ"
+    (folder / "config.json").write_text(json.dumps(config))
+    start_without_repacking(server, "modelopt_quant.ModelOptFp4LinearMethod", folder)
+    assert set(left(server)) == set(server.owners()) - {"lm_head"}
+    assert all("scaled for AWQ" in text for text in left(server).values())
+
+
+@pytest.mark.skipif(metadata.version("sglang") != "0.5.23", reason="only that release lacks them")
+def test_merged_nvfp4_that_lacks_global_scales_is_left(checkpoint, cpu_server):
+    server, folder = cpu_server(), checkpoint(RECIPES["merged-on-disk-nvfp4"]).folder
+    start_without_repacking(server, "modelopt_quant.ModelOptNvFp4A16LinearMethod", folder)
+    assert {name.rpartition(".")[2] for name in left(server)} == {"qkv_proj", "gate_up_proj"}
+    assert all("may not have loaded them all" in text for text in left(server).values())

@@ -7,8 +7,11 @@ from tests.serving.sglang import engine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
-MODELS = ("moe-w4a16", "moe-fp8-block", "qwen2-fp8", "llama-w4a16")
-"""Between them they hold linears and experts in bf16, W4A16 and FP8. The slowest come first."""
+MODELS = (
+    *("gpt-oss", "moe-w4a8", "moe-modelopt-nvfp4"),
+    *("moe-w4a16", "moe-fp8-block", "qwen2-fp8", "llama-w4a16"),
+)
+"""Between them they hold every format but the 8-bit integers. The slowest come first."""
 
 
 @pytest.fixture(scope="module")

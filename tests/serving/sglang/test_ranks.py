@@ -4,9 +4,11 @@ import pytest
 
 from tests.serving.judging import left
 from tests.serving.sglang.judging import assert_serves
+from tests.serving.sglang.recipes import OPTIONS
 
-DENSE = ("qwen2-awq", "llama-gptq", "llama-w4a16", "qwen2-fp8", "biases")
+DENSE = ("qwen2-awq", "llama-gptq", "llama-w4a16", "qwen2-fp8", "biases", "modelopt-nvfp4")
 EXPERTS = ("shared-fp8", "moe-w4a16", "moe-awq", "moe-fp8-static")
+EXPERTS += ("moe-modelopt-nvfp4", "moe-w4a8", "moe-int8", "gpt-oss")
 
 
 @pytest.mark.parametrize(
@@ -14,7 +16,7 @@ EXPERTS = ("shared-fp8", "moe-w4a16", "moe-awq", "moe-fp8-static")
 )
 def test_shards_multiply_as_the_whole_does(name, ep, checkpoint, cpu_server):
     model, server = checkpoint(name), cpu_server()
-    server.start(model.folder, tp_size=2, ep_size=ep)
+    server.start(model.folder, tp_size=2, ep_size=ep, **OPTIONS.get(name, {}))
     assert not left(server)
     first, second = server.on_every_rank("owners")
     assert first == second

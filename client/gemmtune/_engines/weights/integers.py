@@ -57,7 +57,8 @@ def pack_quantized_experts(loaded: Loaded, scheme: Any, *, symmetric: bool) -> W
 
 def w4afp8(loaded: Loaded) -> Weight:
     """`w4a8` takes only bf16 tokens, so those of an fp16 model stay in 16 bits."""
-    codes, scales = Codes(loaded["weight_packed"], K_AXIS), loaded["weight_scale"]
+    codes = Codes(loaded["weight_packed"], K_AXIS)
+    scales = loaded["weight_scale"].to(loaded.layer.params_dtype)  # SGLang loads them as fp32.
     kind = W4A8Weight if scales.dtype is torch.bfloat16 else Int4Weight
     group_size = loaded.method.group_size
     return repacking.integer_weight(kind, codes, scales, None, None, group_size, loaded.gated)

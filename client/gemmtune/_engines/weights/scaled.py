@@ -25,6 +25,10 @@ def int8(loaded: Loaded) -> Weight:
     method = loaded.method
     if not (method.input_quant.symmetric if loaded.prefix else method.input_symmetric):
         raise Left("its tokens have zero points")
+    return symmetric_int8(loaded)
+
+
+def symmetric_int8(loaded: Loaded) -> Weight:
     return _weight(Int8Weight, loaded, _quantised_tokens(loaded))
 
 

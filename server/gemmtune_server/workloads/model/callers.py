@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from gemmtune.protocol.sglang_models import SGLANG_MODELS
 from gemmtune_kernels.backends import TUNED_FAMILY_NAMES
 from gemmtune_kernels.checkpoints.fp4_schemes import GptOssExperts, Mxfp4
 from gemmtune_kernels.checkpoints.grouping import WHOLE_ROW
@@ -30,10 +31,6 @@ _GPT_OSS_METHOD = "mxfp4"
 _METHODS_OF_ENGINES = ("", "awq", "gptq", "fp8", "compressed-tensors", "modelopt", _GPT_OSS_METHOD)
 _METHODS_OF_STACKED_EXPERTS = ("", "fp8", _GPT_OSS_METHOD, "compressed-tensors")
 _FORMATS_OF_ENGINES = ("w4a16", "w8a16", "w4a8", "fp8", "int8", "nvfp4", "mxfp4")
-_MODELS_OF_SGLANG = (
-    *("gemma2", "gemma3_text", "llama", "mistral", "mixtral", "phi3"),
-    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
-)
 _GATES_OF_ENGINES = (Activation.GATED_SILU, Activation.GATED_GELU)
 """Servers apply any other activation themselves, unless it is that of gpt-oss's experts."""
 
@@ -181,21 +178,26 @@ class Sglang(Engine):
     in_place_of_fp32 = "fp16"
 
     def check_model(self, model_type: object) -> None:
-        if model_type not in _MODELS_OF_SGLANG:
-            known = ", ".join(_MODELS_OF_SGLANG)
+        if model_type not in SGLANG_MODELS.values():
+            known = ", ".join(sorted(SGLANG_MODELS.values()))
             raise WorkloadError(f"SGLang keeps every layer of {model_type!r}, but not of {known}")
 
+    def check(self, projection: Projection, storage: Storage, method: str) -> None:
+        if projection.experts and isinstance(storage, Mxfp4) and method != _GPT_OSS_METHOD:
+            raise Left("it does not load their weights")
+        super().check(projection, storage, method)
+
     def launched(self, problem: Problem, projection: Projection, shard: Shard) -> Problem:
-        if projection.name.endswith("shared_expert_gate"):
+        if projection.name.endswith(("shared_expert_gate", "mlp.router")):
             raise Left("a kernel of its own reads its weight")
         if projection.role is Role.HEAD and problem.format.quantised:
             raise Left("it reads a quantised head's weight outside its method")
-        if projection.gathers_tokens and projection.activation is not Activation.GATED_SILU:
+        if projection.gathers_tokens and projection.activation is Activation.GATED_GELU:
             raise Left("the plug-in does not take their activation")
-        has_fp8_tokens = problem.dtype == "fp8" and problem.a_dtype is Element.E4M3
-        formats = ("w4a16", "w8a16") if projection.experts else ("w4a16", "w8a16", "int8")
-        if problem.format.quantised and not (has_fp8_tokens or problem.dtype in formats):
-            raise Left(f"gemmtune does not read its weights for this kind of {problem.dtype}")
+        if problem.dtype == "w4a8" and not projection.experts:
+            raise Left("it loads w4a8 only for experts")
+        if projection.experts and problem.dtype == "fp8" and problem.a_dtype is not Element.E4M3:
+            raise Left("it loads FP8 experts only with FP8 tokens")
         return super().launched(problem, projection, shard)
 
     def held(self, projection: Projection, shard: Shard, storage: Storage) -> Shard:
