@@ -19,7 +19,7 @@ _THIS_CHECKOUT = Path(__file__).parents[2]
 _RELEASE = "e71e743"
 _ROUNDS = 7
 _TOLERANCE = 0.03
-"""Of the outputs' norm. Kernels round differently, and a block passes through four."""
+"""Of a row's norm. Kernels round differently, and a block passes through four."""
 
 Ask = Callable[..., Any]
 """Takes the name of a method of `Side`, and its arguments."""
@@ -58,7 +58,7 @@ def checkout_of(revision: str) -> Iterator[Path]:
 
 def times_us(case: Case, sides: Sequence[Ask]) -> list[float]:
     before, now = (ask("capture", case) for ask in sides)
-    if not norm(now - before) <= _TOLERANCE * norm(before):
+    if not (norm(now - before, axis=1) <= _TOLERANCE * norm(before, axis=1)).all():
         sys.exit(f"the two revisions give different outputs for the {case}")
     samples: dict[Ask, list[float]] = {ask: [] for ask in sides}
     for turn in range(_ROUNDS):

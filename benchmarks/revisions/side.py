@@ -4,6 +4,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -39,11 +40,12 @@ class Side:
         self._client.warmup(tune=True)
 
     def capture(self, case: Case) -> Any:
-        """Returns the first rows of the output, as an array."""
-        self._contenders = self._ways(self._client, case)  # A graph keeps no tensor alive.
+        """Returns the output, as an array. Every way's graph must give the same."""
+        ways = self._ways(self._client, case)
+        output = ways[0].launch(ways[0].copies[0]).float()
+        self._contenders = [replace(way, expected=output) for way in ways]  # Keeps tensors alive.
         self._graphs = {str(i): timing.capture(way) for i, way in enumerate(self._contenders)}
-        last = self._contenders[-1]
-        return last.launch(last.copies[0])[:16].float().cpu().numpy()
+        return output.cpu().numpy()
 
     def time_us(self) -> float:
         return min(timing.race(self._graphs, rounds=3).values())

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from functools import cache
 from io import BufferedReader, FileIO
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, Any, Literal, NamedTuple
 
 from gemmtune_kernels.runtime.cubin import Cubin
 from gemmtune_kernels.values.errors import CompileError
@@ -92,42 +93,46 @@ class ChildCompiler:
 
     def __init__(self) -> None:
         self._child: subprocess.Popen[bytes] | None = None
+        self._stderr: IO[bytes] | None = None
 
     def compile(self, program: Program) -> Cubin:
-        child = self._child = self._child or _start_child()
+        child = self._child or self._start()
         assert child.stdin and child.stdout
         try:
             pickle.dump(tuple(program), child.stdin)
             child.stdin.flush()
             outcome: Cubin | str = pickle.load(child.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            self._child = None
-            reason = child.communicate()[1].decode(errors="replace").strip()
-            raise CompileError(
-                reason or f"the compiler ended with status {child.returncode}"
-            ) from None
+        except Exception as error:  # Unpickling a stray line can raise almost anything.
+            reason = self.end() or f"the compiler ended with status {child.returncode}"
+            raise CompileError(reason) from error
         if isinstance(outcome, str):
             raise Refusal(outcome)
         return outcome
 
-    def end(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            child.kill()  # A fork of this process may be holding its input open.
-            child.communicate()
+    def end(self) -> str:
+        """Returns what the process wrote to stderr."""
+        if not (self._child and self._stderr):
+            return ""
+        self._child.kill()  # A fork of this process may be holding its input open.
+        self._child.communicate()
+        self._child = None
+        with self._stderr as stderr:
+            stderr.seek(0)
+            return stderr.read().decode(errors="replace").strip()
 
+    def _start(self) -> subprocess.Popen[bytes]:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
 
-def _start_child() -> subprocess.Popen[bytes]:
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, load_nvidia_dynamic_lib("nvrtc").abs_path],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        start_new_session=True,  # A Ctrl-C must not pass for a kernel that does not compile.
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-    )
+        self._stderr = TemporaryFile()  # noqa: SIM115 (a pipe would fill up, unread)
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, load_nvidia_dynamic_lib("nvrtc").abs_path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            start_new_session=True,  # A Ctrl-C must not pass for a kernel that does not compile.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+        return self._child
 
 
 def _serve_parent(library: Path) -> None:

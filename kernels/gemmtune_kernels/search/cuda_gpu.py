@@ -1,10 +1,9 @@
 """A real card behind the `Gpu` interface."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
 
 import cupy
 
@@ -48,6 +47,7 @@ _LARGE_HEAT = 12
 _ROUGH_SAMPLE_US = 100.0
 """A large heat is only being thinned, which short samples do as well."""
 _REST_S = 0.1
+_MOST_REMEMBERED_SPECS = 4096
 _SPARE_BYTES = 1 << 30
 """Allocating is slow, so up to this much scratch memory is kept for a layer's next m."""
 
@@ -64,7 +64,7 @@ class CudaGpu:
         with self._current():
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self._layer: RandomWeights | None = None
-        self._asked_for: Callable[[str], set[LaunchSpec]] = lru_cache(8)(lambda key: set())
+        self._compiled_ahead: set[tuple[str, LaunchSpec]] = set()
 
     def self_test(self) -> None:
         problem = Problem(64, 64, 64)
@@ -78,11 +78,13 @@ class CudaGpu:
 
     def compile_ahead(self, problem: Problem, specs: Sequence[LaunchSpec]) -> None:
         """A spec is asked for once for all of a layer's m, since even asking takes time."""
-        asked = self._asked_for(problem.key)
+        if len(self._compiled_ahead) > _MOST_REMEMBERED_SPECS:
+            self._compiled_ahead.clear()
         for spec in specs:
-            if spec not in asked and not backends.is_loaded(spec, problem, self.ordinal):
-                backends.compile_later(spec, problem, self.device_class)
-        asked.update(specs)
+            if (problem.key, spec) not in self._compiled_ahead:
+                self._compiled_ahead.add((problem.key, spec))
+                if not backends.is_loaded(spec, problem, self.ordinal):
+                    backends.compile_later(spec, problem, self.device_class)
 
     @contextmanager
     def testbed(self, problem: Problem, on_launch: LaunchListener) -> Iterator[Testbed]:

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 from gemmtune_kernels.values.layout import MatrixLayout
@@ -77,6 +78,12 @@ class Operands:
     """Whether the offsets and the indices were written before the previous kernel began."""
 
 
+class Start(IntEnum):
+    """As in `cuda/gemm_args.cuh`."""
+
+    AFTER_PREVIOUS, EARLY, EARLY_WITH_ROUTING = range(3)
+
+
 GEMM_ARGS = struct.Struct("<" + "QiiQQ" * 4 + "Qiii4x" * 2 + "QQQ" + "ff" + "iiii" + "iiii")
 _ROUND_ADDRESSES = struct.Struct("<Q88sQ24sQ56sQ40s")
 """`GEMM_ARGS` as the addresses of A, D, U and the workspace, and the bytes after each."""
@@ -93,8 +100,10 @@ def pack_gemm_args(
     )
     epilogue = (o.bias, o.channel_scale, workspace, o.alpha, o.beta)
     sizes = (o.m, plan.n, plan.k, plan.grid.groups, plan.split_k, plan.swizzle, plan.stages)
-    start = 1 + o.routing_is_settled if pdl else 0  # As `Start` numbers them.
-    return GEMM_ARGS.pack(*matrices, *o.u, *o.v, *epilogue, *sizes, start)
+    early = Start.EARLY_WITH_ROUTING if o.routing_is_settled else Start.EARLY
+    return GEMM_ARGS.pack(
+        *matrices, *o.u, *o.v, *epilogue, *sizes, early if pdl else Start.AFTER_PREVIOUS
+    )
 
 
 def address_replacer(packed: bytes) -> Callable[[int, int, int, int], bytes]:

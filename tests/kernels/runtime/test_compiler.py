@@ -59,6 +59,13 @@ def test_a_child_serves_many_programs_and_is_replaced_if_it_dies():
     assert process.returncode is not None
 
 
+def test_a_child_may_write_more_to_stderr_than_a_pipe_holds(monkeypatch):
+    monkeypatch.setenv("PYTHONVERBOSE", "2")
+    child = nvrtc.ChildCompiler()
+    assert child.compile(nvrtc.Program([("empty.cu", "")], ["-arch=sm_80"])).image
+    assert len(child.end()) > 1 << 16
+
+
 def test_a_cached_cubin_is_not_compiled_again(monkeypatch):
     first = compile_kernel(probe(), 90)
     monkeypatch.setattr(nvrtc, "compile_here", None)

@@ -37,6 +37,7 @@ extern "C" __global__ __launch_bounds__(128, 4) void weighted_sum(
   const int token = blockIdx.x / args.blocks_per_token;
   const int column = (blockIdx.x % args.blocks_per_token * blockDim.x + threadIdx.x) * RUN;
   if (column >= args.n) return;
+  if (args.top_k == 0) ptx::wait_for_previous_kernel();  // Otherwise the loop does.
   ptx::see_earlier_kernels();
 
   float sums[RUN] = {};
