@@ -154,6 +154,22 @@ class CompressedTensors:
         ).model_dump(mode="json")
 
 
+class OneGlobalScale(CompressedTensors):
+    """Stock gives merged NVFP4 projections one global scale, and is right only if theirs agree."""
+
+    @staticmethod
+    def store(w, name):
+        tensors, dequantised = stored = CompressedTensors.store(w, name)
+        if "weight_global_scale" not in tensors:
+            return stored
+        shared = torch.tensor([128 * w.shape[1] ** 0.5])
+        wanted = tensors["weight_scale"].float() / tensors["weight_global_scale"]
+        scales = (wanted * shared).to(torch.float8_e4m3fn)
+        change = (scales.float() / shared / wanted).repeat_interleave(16, dim=1)
+        tensors |= {"weight_scale": scales, "weight_global_scale": shared}
+        return Stored(tensors, dequantised * change)
+
+
 class Awq:
     @staticmethod
     def store(w, name):
@@ -238,9 +254,11 @@ class ModelOpt:
         ("fp8-channel", "FP8_PER_CHANNEL_PER_TOKEN"),
     )
 
-    @staticmethod
-    def store(w, name):
-        tensors, dequantised = CompressedTensors.store(w, name)
+    quantiser = CompressedTensors
+
+    @classmethod
+    def store(cls, w, name):
+        tensors, dequantised = cls.quantiser.store(w, name)
         if "weight_packed" not in tensors:
             scales = {key: value.float().squeeze() for key, value in tensors.items()}
             return Stored(scales | {"weight": tensors["weight"]}, dequantised)

@@ -23,7 +23,7 @@ def start_all(entry_points, module, request, checkpoint, tmp_path_factory):
 
         yield {
             name: (start(name, "stock", "eager"), start(name, "ours", "compiled"))
-            for name in (item.callspec.params["name"] for item in selected)
+            for name in (item.callspec.params["name"] for item in reversed(selected))
         }
 
 

@@ -1,17 +1,32 @@
 """In a whole vLLM, our logprobs are as near to an fp32 reference as stock's are."""
 
+import functools
+from dataclasses import replace
+
 import pytest
 
 from tests.serving import engine
+from tests.serving.checkpoints import RECIPES
+from tests.serving.formats import OneGlobalScale
 from tests.serving.logprobs import assert_as_near_as_stock, start_all
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
 MODELS = (
-    *("gpt-oss", "moe-fp4", "moe-w4a16", "shared-fp8", "8-bit", "fp4", "qwen2-fp8"),
-    *("llama-fp8-block", "reordered", "llama-w4a16", "qwen2-awq", "llama-gptq"),
+    *("llama-gptq", "qwen2-awq", "llama-w4a16", "reordered", "llama-fp8-block", "qwen2-fp8"),
+    *("fp4", "8-bit", "shared-fp8", "moe-w4a16", "moe-fp4", "gpt-oss"),
 )
-"""Between them they hold every format, and FP8 in each layout. The slowest come first."""
+"""Between them they hold every format, and FP8 in each layout. The slowest come last."""
+
+
+@pytest.fixture(scope="module")
+def checkpoint(checkpoint):
+    @functools.cache
+    def that_stock_reads_rightly(name):
+        recipe = RECIPES[name]
+        return checkpoint(replace(recipe, writer=OneGlobalScale) if "fp4" in name else recipe)
+
+    return that_stock_reads_rightly
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,6 @@ from dataclasses import replace
 from importlib import metadata
 
 import pytest
-import torch
 
 from gemmtune._engines.servers import SGLANG
 from tests.serving import checkpoints, formats
@@ -37,17 +36,7 @@ class W4A8Experts(CompressedTensors):
 
 
 class SharedGlobalScales(formats.ModelOpt):
-    """Stock gives merged projections one global scale, and is right only if theirs agree."""
-
-    @staticmethod
-    def store(w, name):
-        tensors, dequantised = formats.ModelOpt.store(w, name)
-        shared = torch.tensor(w.shape[1] ** -0.5 / 128)
-        wanted = tensors["weight_scale"].float() * tensors["weight_scale_2"]
-        scales = (wanted / shared).to(torch.float8_e4m3fn)
-        change = (scales.float() * shared / wanted).repeat_interleave(16, dim=1)
-        tensors |= {"weight_scale": scales, "weight_scale_2": shared}
-        return formats.Stored(tensors, dequantised * change)
+    quantiser = formats.OneGlobalScale
 
 
 def _compressed(model, schemes, **settings):

@@ -8,10 +8,10 @@ from tests.serving.sglang import engine
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
 MODELS = (
-    *("gpt-oss", "moe-w4a8", "moe-modelopt-nvfp4"),
-    *("moe-w4a16", "moe-fp8-block", "qwen2-fp8", "llama-w4a16"),
+    *("llama-w4a16", "qwen2-fp8", "moe-fp8-block", "moe-w4a16"),
+    *("moe-modelopt-nvfp4", "moe-w4a8", "gpt-oss"),
 )
-"""Between them they hold every format but the 8-bit integers. The slowest come first."""
+"""The slowest come last."""
 
 
 @pytest.fixture(scope="module")
