@@ -92,19 +92,22 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
+    rows = {
+        (name, m): SECTIONS[name].cases(m)
+        for name in options.sections or SECTIONS
+        for m in options.m or SECTIONS[name].tokens
+    }
     with (
         checkout_of(options.against) as other,
         started(other) as before,
         started(_THIS_CHECKOUT) as now,
     ):
+        for ask in (before, now):
+            ask("tune", [case for cases in rows.values() for case in cases])
         print(f"| section | m | speed-up | worst | µs, {options.against} / now |")
-        print("|---|---:|---:|---:|---|", flush=True)
-        for name in options.sections or SECTIONS:
-            rows = {m: SECTIONS[name].cases(m) for m in options.m or SECTIONS[name].tokens}
-            for ask in (before, now):
-                ask("tune", [case for cases in rows.values() for case in cases])
-            for m, cases in rows.items():
-                print(row(name, m, [times_us(case, (before, now)) for case in cases]), flush=True)
+        print("|---|---:|---:|---:|---|")
+        for (name, m), cases in rows.items():
+            print(row(name, m, [times_us(case, (before, now)) for case in cases]), flush=True)
 
 
 if __name__ == "__main__":

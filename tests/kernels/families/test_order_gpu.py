@@ -93,6 +93,7 @@ def test_a_launch_whose_routing_is_settled_sees_the_newest(m, dtype):
 
     problem = Problem(m, 1024, 1024, dtype, groups=8)
     trial, other = Trial(problem), Trial(problem)
+    given, between = trial.operands(), other.operands().d
     ids = cupy.zeros((m, 1), "int32")
 
     def chain(kernel, pdl):
@@ -102,10 +103,10 @@ def test_a_launch_whose_routing_is_settled_sees_the_newest(m, dtype):
             routing = route(ids, 8, pdl=pdl)
             tokens, inner, out = (
                 each._replace(offsets=routing.offsets.data.ptr)
-                for each in (trial.operands().a, other.operands().d, trial.operands().d)
+                for each in (given.a, between, given.d)
             )
             for a, d in ((tokens, inner), (inner, out)):
-                operands = replace(trial.operands(), a=a, d=d, routing_is_settled=d is out)
+                operands = replace(given, a=a, d=d, routing_is_settled=d is out)
                 kernel.launch(operands, stream.ptr, workspace.data.ptr, pdl)
             graph = stream.end_capture()
             for seed in range(4):
