@@ -102,7 +102,8 @@ def main() -> None:
         started(other) as before,
         started(_THIS_CHECKOUT) as now,
     ):
-        for ask in (before, now):
+        for name, ask in ((options.against, before), ("this checkout", now)):
+            print(f"Tuning with {name}.", file=sys.stderr, flush=True)
             ask("tune", [case for cases in rows.values() for case in cases])
         print(f"| section | m | speed-up | worst | µs, {options.against} / now |")
         print("|---|---:|---:|---:|---|")
