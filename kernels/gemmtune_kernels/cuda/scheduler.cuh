@@ -51,9 +51,8 @@ class TileScheduler {
     const u32 band_start = (u32(index) / column_tiles_) >> args_.swizzle << args_.swizzle;
     const u32 band_rows = min(1u << args_.swizzle, row_tiles - band_start);
     const u32 in_band = index - band_start * column_tiles_;
-    const u32 height = kRowStep < kTileM
-                           ? ceil_div(u32(tile.group_rows), row_tiles * kRowStep) * kRowStep
-                           : kTileM;
+    const u32 height =
+        kRowStep < kTileM ? ceil_div(u32(tile.group_rows), row_tiles * kRowStep) * kRowStep : kTileM;
     tile.row = (band_start + in_band % band_rows) * height;
     if (kRowStep < kTileM) tile.end_row = min(tile.row + height, u32(tile.group_rows));
     tile.column = in_band / band_rows * kTileN;

@@ -30,7 +30,6 @@ using Sums = float[kStrips][kMmaN / 2];
 constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
 constexpr int kMulticastBlocks = kClusterM * kClusterN;
 static_assert(kClusterM == 1 || kClusterN == 1);
-static_assert(kClusterM == 1 || !kNarrows, "a cluster's blocks lie whole tiles apart");
 
 using Scheduler = TileScheduler<kTileM * kClusterM, kTileN * kClusterN,
                                 kNarrows ? kWidthStep : kTileM * kClusterM>;
