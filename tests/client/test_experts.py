@@ -293,9 +293,22 @@ def test_bad_feed_forwards_are_named(client):
 
 
 @on_gpu
+def test_one_graph_stays_right_when_the_routing_changes(client):
+    layer, x, (ids, shares) = Layer(), random(19, K), choices(19)
+    client.expert_feed_forward(x, layer.gate_up, layer.down, ids, shares)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = client.expert_feed_forward(x, layer.gate_up, layer.down, ids, shares)
+    for new_ids in (choices(19)[0], torch.tensor([7, 0]).expand(19, 2)):
+        ids.copy_(new_ids)
+        graph.replay()
+        assert_close(y, layer.expected(x, ids, shares))
+
+
+@on_gpu
 @pytest.mark.parametrize("quantise", [lambda w: w, int4, fp8], ids=["bf16", "w4a16", "fp8"])
 @pytest.mark.parametrize("tokens", [1, 19, 300])
-def test_one_graph_stays_right_when_the_routing_changes(client, quantise, tokens):
+def test_overlapping_launches_follow_each_new_routing(client, quantise, tokens):
     layer, x, (ids, shares) = Layer(quantise), random(tokens, K), choices(tokens)
     experts = client.prepare_experts(layer.gate_up, layer.down, pdl=True)
     experts(x, ids, shares)
