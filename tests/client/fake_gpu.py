@@ -125,6 +125,7 @@ class _Kernel:
         return min(self.spec.workspace_bytes, 1 << 16)
 
     mover = PreparedKernel.mover
+    can_quantise, can_sort = PreparedKernel.can_quantise, PreparedKernel.can_sort
 
     def bind(self, operands, stream, workspace, pdl):
         self.gpu.bindings += 1

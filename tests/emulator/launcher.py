@@ -25,7 +25,8 @@ class EmulationError(AssertionError):
 
 def emulate(plan, operands, workspace=0, pdl=False):
     """Run one GEMM."""
-    maps = [encode_tensor_map(tensor_map, operands, plan.n) for tensor_map in plan.tensor_maps]
+    forms = (None, *plan.tensor_maps[1:]) if operands.quantising else plan.tensor_maps
+    maps = [encode_tensor_map(form, operands, plan.n) for form in forms]
     launch(
         plan.source,
         plan.grid.blocks(operands.m),

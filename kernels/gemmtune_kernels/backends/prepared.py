@@ -23,6 +23,9 @@ class PreparedKernel(ABC):
     It owns no device memory, and keeps nothing from one launch for the next.
     """
 
+    can_sort = False
+    """Whether it takes `Operands.choices`, if they are few."""
+
     def __init__(self, spec: LaunchSpec, ordinal: int) -> None:
         self.spec = spec
         self.ordinal = ordinal
@@ -69,6 +72,14 @@ class PreparedKernel(ABC):
             return self.bind(moved, stream, workspace, pdl)
 
         return bound
+
+    def can_quantise(self, m: int, sweeps_rows: bool) -> bool:
+        """Whether m tokens are better left to it to quantise, as `Operands.quantising` asks.
+
+        Args:
+            sweeps_rows: Whether a scale depends on all of a token's values.
+        """
+        return False
 
     @abstractmethod
     def _bind(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> BoundLaunch:

@@ -27,9 +27,9 @@ class Epilogue {
     float product_scale, c_scale, bias;
   };
 
-  DEVICE Epilogue(const GemmArgs& args, int group, int rows)
-      : args_(args), group_(group), rows_(rows), d_(resolve<kTypeD, kStridingD>(args.d, group)) {
-    if constexpr (kReadsC) c_ = resolve<kTypeD, kStridingD>(args.c, group);
+  DEVICE Epilogue(const GemmArgs& args, const Group& own, int rows)
+      : args_(args), group_(own.group), rows_(rows), d_(resolve<kTypeD, kStridingD>(args.d, own)) {
+    if constexpr (kReadsC) c_ = resolve<kTypeD, kStridingD>(args.c, own);
   }
 
   // Columns past n are allowed, as are rows past the end below: they are never stored.

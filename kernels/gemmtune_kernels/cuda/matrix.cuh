@@ -23,6 +23,11 @@ DEVICE i64 row_offset_bytes(int row, int stride) {
   return i64(row) * stride * kBits<kElement> >> 3;
 }
 
+struct Group {
+  int group;
+  int group_start;  // Its entry in the offsets: its first row, among those of all groups.
+};
+
 // One group's matrix. A "row" runs along the contiguous index, whatever the order.
 template <Element kElement>
 struct MatrixData {
@@ -40,16 +45,16 @@ struct MatrixData {
 
 // Table entries are trusted, and the scheduler has checked the group's offsets.
 template <Element kElement, Striding kMode>
-DEVICE MatrixData<kElement> resolve(const MatrixParam& param, int group) {
+DEVICE MatrixData<kElement> resolve(const MatrixParam& param, const Group& own) {
   MatrixData<kElement> data = {{param.ptr, param.stride}, nullptr, param.rows - 1u};
   if constexpr (kMode != Striding::kFlat) {
     const bool is_table = param.stride == 0;
-    if (is_table) data.base = reinterpret_cast<const StridedPtr*>(param.ptr)[group];
+    if (is_table) data.base = reinterpret_cast<const StridedPtr*>(param.ptr)[own.group];
     if (kMode == Striding::kIndexed && param.indices) {
-      data.indices =
-          is_table ? reinterpret_cast<const int* const*>(param.indices)[group] : param.indices;
+      const auto table = reinterpret_cast<const int* const*>(param.indices);
+      data.indices = is_table ? table[own.group] : param.indices;
     }
-    const int first_row = param.offsets ? param.offsets[group] : 0;
+    const int first_row = param.offsets ? own.group_start : 0;
     if (data.indices) {
       data.indices += first_row;
     } else {

@@ -3,11 +3,10 @@
 #include "gemm_args.cuh"
 #include "running_sum.cuh"
 
-struct Tile {
-  int group;
-  int group_start, group_rows;  // The group's rows, among those of all groups.
-  int row, column;              // Of the tile's corner, within the group.
-  int end_row;                  // Rows from here on are not this tile's to read or write.
+struct Tile : Group {
+  int group_rows;
+  int row, column;  // Of the tile's corner, within the group.
+  int end_row;      // Rows from here on are not this tile's to read or write.
 };
 
 struct KRange {
@@ -38,7 +37,7 @@ class TileScheduler {
     if constexpr (kGrouped) {
       if (!find_group(index, tile)) return false;
     } else {
-      tile = {0, 0, args_.m};
+      tile = {{0, 0}, args_.m};
     }
     const u32 row_tiles = ceil_div(tile.group_rows, kTileM);
     if (index >= row_tiles * column_tiles_) return false;
@@ -51,8 +50,9 @@ class TileScheduler {
     const u32 band_start = (u32(index) / column_tiles_) >> args_.swizzle << args_.swizzle;
     const u32 band_rows = min(1u << args_.swizzle, row_tiles - band_start);
     const u32 in_band = index - band_start * column_tiles_;
-    const u32 height =
-        kRowStep < kTileM ? ceil_div(u32(tile.group_rows), row_tiles * kRowStep) * kRowStep : kTileM;
+    const u32 height = kRowStep < kTileM
+                           ? ceil_div(u32(tile.group_rows), row_tiles * kRowStep) * kRowStep
+                           : kTileM;
     tile.row = (band_start + in_band % band_rows) * height;
     if (kRowStep < kTileM) tile.end_row = min(tile.row + height, u32(tile.group_rows));
     tile.column = in_band / band_rows * kTileN;
@@ -97,7 +97,7 @@ class TileScheduler {
 #pragma unroll
       for (int i = 0; i < kGroupsPerLane; ++i) {
         if (index >= group_first_tile) {
-          tile = {first_group + i, offsets[i], rows[i]};
+          tile = {{first_group + i, offsets[i]}, rows[i]};
           in_group = index - group_first_tile;
         }
         group_first_tile += tiles_in(rows[i]);

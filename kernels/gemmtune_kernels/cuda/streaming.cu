@@ -88,7 +88,7 @@ DEVICE Quad& partial_sums(int warp, int octet) {
 // Each of the first warps adds up and stores a few columns: a gate's need their up columns too.
 DEVICE void add_and_store(const GemmArgs& args, const Tile& tile) {
   constexpr int kOctets = kGated ? 2 : 1;
-  const Epilogue epilogue(args, tile.group, min(tile.group_rows, tile.row + kTileM));
+  const Epilogue epilogue(args, tile, min(tile.group_rows, tile.row + kTileM));
   for (int first = warp_index() * kOctets; first < kWeightOctets; first += kWarps * kOctets) {
     float total[4 * kOctets] = {};
 #pragma unroll
@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(kWarps * kWarpThreads, MIN_RESIDENT
   }
 
   ptx::wait_for_previous_kernel();
-  Tokens tokens(args.tokens(tile.group), tile.row, tile.group_rows);
+  Tokens tokens(args.tokens(tile), tile.row, tile.group_rows);
   Tokens::Step x[kDepth];
 #pragma unroll
   for (int i = 0; i < kDepth; ++i) {

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from gemmtune_kernels.formats.dense import DenseWeight
 from gemmtune_kernels.formats.fp8_activations import Fp8Activations
 from gemmtune_kernels.formats.weight import Weight
+from gemmtune_kernels.values.arguments import ChoicesParam
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_kernels.values.layout import GATED_ACTIVATIONS, Activation, GateUp, parse_choice
 
@@ -36,8 +37,6 @@ class Options(NamedTuple):
     batch_invariant: bool = False
     allow_tf32: bool = False
     pdl: bool = False
-    routing_is_settled: bool = False
-    """As in `Operands`. Only `Experts` can know it."""
 
     @property
     def activation(self) -> Activation:
@@ -58,6 +57,8 @@ class Extras(NamedTuple):
     indices: Array | None = None
     alpha: float = 1.0
     beta: float = 0.0
+    choices: ChoicesParam | None = None
+    """From `Experts`. A call sorts them into `offsets` and `indices` if they have `positions`."""
 
 
 NO_EXTRAS = Extras()

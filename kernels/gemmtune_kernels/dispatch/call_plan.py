@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from gemmtune_kernels.backends.prepared import PreparedKernel
+from gemmtune_kernels.backends.prepared import Mover, PreparedKernel
 from gemmtune_kernels.dispatch import signature
 from gemmtune_kernels.dispatch.arguments import (
     Array,
@@ -18,18 +19,19 @@ from gemmtune_kernels.dispatch.chooser import Chooser, Selection
 from gemmtune_kernels.dispatch.memory_checks import require_memory
 from gemmtune_kernels.dispatch.quantiser import Quantiser
 from gemmtune_kernels.dispatch.reorderer import Reorderer, reordered
+from gemmtune_kernels.dispatch.routing import bind_sort
 from gemmtune_kernels.dispatch.signature import Layouts, Signature
 from gemmtune_kernels.dispatch.traits import Place
 from gemmtune_kernels.formats.fp8_activations import Fp8Activations
 from gemmtune_kernels.formats.scaled import K_MULTIPLE
-from gemmtune_kernels.formats.weight import ActivationScheme
+from gemmtune_kernels.formats.weight import ActivationScheme, Weight
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.runtime import devices
 from gemmtune_kernels.runtime.arrays import framework_of
 from gemmtune_kernels.runtime.functions import BoundLaunch
 from gemmtune_kernels.values.arguments import NO_SCALES, MatrixParam, Operands
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
-from gemmtune_kernels.values.layout import Order
+from gemmtune_kernels.values.layout import MAX_ALIGNMENT_BYTES, Order
 from gemmtune_kernels.values.rounding import round_up
 
 CallMover = Callable[[Place, int, int, int], BoundLaunch]
@@ -51,7 +53,6 @@ class CallPlan:
         )
         layouts, ordinal = signature.lay_out(call), call.x.ordinal
         self.ordinal, self._pdl = ordinal, options.pdl
-        self._routing_is_settled = options.routing_is_settled
         self._source_rows = math.prod(call.x.shape[:-1])
 
         self.prologue: Quantiser | Reorderer | None = None
@@ -62,6 +63,11 @@ class CallPlan:
         elif scheme := _scheme_to_apply(call, layouts, chooser):
             tokens = replace(layouts.a, rows=self._source_rows)  # Not only those gathered.
             self.prologue = Quantiser(tokens, scheme, ordinal)
+            self._gemm_can_read_x = (
+                tokens.element is layouts.d.element
+                and tokens.alignment_bytes == MAX_ALIGNMENT_BYTES
+                and tokens.cols % K_MULTIPLE == 0
+            )
             layouts = _with_quantised_tokens(layouts, scheme)
         self.token_bytes = self.prologue.scratch_bytes if self.prologue else 0
 
@@ -86,11 +92,31 @@ class CallPlan:
     def mover(
         self, kernel: PreparedKernel, x: Array, parameters: Parameters, extras: Extras, out: Array
     ) -> CallMover:
-        weight, prologue = as_weight(parameters.w), self.prologue
-        quantiser = prologue if isinstance(prologue, Quantiser) else None
+        weight, choices = as_weight(parameters.w), extras.choices
+        operands = self._operands(x, parameters, extras, out)
+        if choices is None:
+            return self._from_tokens(kernel, operands, x, weight, self._pdl)
+
+        folds = choices.are_few and kernel.can_sort
+        if not choices.positions:  # The call before has sorted them, perhaps in its GEMM.
+            operands.choices = choices if folds else operands.choices
+            operands.routing_is_settled = folds or not choices.are_few
+            return self._from_tokens(kernel, operands, x, weight, self._pdl)
+        if folds and not isinstance(self.prologue, Reorderer):
+            operands.choices = choices
+            return self._from_tokens(kernel, operands, x, weight, self._pdl)
+
+        sort = partial(bind_sort, choices, operands.a.offsets, operands.a.indices, self.ordinal)
+        move = self._from_tokens(kernel, operands, x, weight, _STARTS_BEHIND_PROLOGUE)
+        return lambda x_at, out_at, scratch, stream: _in_turn(
+            sort(stream, self._pdl), move(x_at, out_at, scratch, stream)
+        )
+
+    def _operands(self, x: Array, parameters: Parameters, extras: Extras, out: Array) -> Operands:
+        weight = as_weight(parameters.w)
         a_stride, b_stride, c_stride, d_stride = self._strides
         offsets_at, indices_at = self._at(extras.offsets), self._at(extras.indices)
-        tokens, token_scales = x, quantiser.scales_in(0) if quantiser else NO_SCALES
+        tokens, token_scales = x, NO_SCALES
         if isinstance(x, Fp8Activations):
             tokens, token_scales = x.data, x.scale_param()
         operands = Operands(
@@ -103,53 +129,76 @@ class CallPlan:
             bias=self._at(parameters.bias),
             channel_scale=self._at(parameters.channel_scale),
             alpha=extras.alpha,
-            routing_is_settled=self._routing_is_settled or prologue is not None,
         )
         if extras.c is not None:
             operands.c = MatrixParam(self._at(extras.c), c_stride, offsets_at)
             operands.beta = extras.beta
+        return operands
+
+    def _from_tokens(
+        self, kernel: PreparedKernel, operands: Operands, x: Array, weight: Weight, pdl: bool
+    ) -> CallMover:
+        """The GEMM, behind the launch that prepares its tokens if it needs one."""
+        prologue = self.prologue
         if isinstance(prologue, Reorderer):
-            return self._after_reordering(kernel, operands, prologue, self._at(weight.column_order))
-        if quantiser:
-            return self._after_quantising(kernel, operands, quantiser, self._at(weight.input_scale))
-        move = kernel.mover(operands, self._pdl)
+            return _after_reordering(kernel, operands, prologue, self._at(weight.column_order), pdl)
+        if isinstance(prologue, Quantiser):
+            folds = self._gemm_can_read_x and kernel.can_quantise(self._m, prologue.sweeps_rows)
+            bind = _while_quantising if folds else _after_quantising
+            return bind(kernel, operands, prologue, self._at(weight.input_scale), pdl)
+        move = kernel.mover(operands, pdl)
         if isinstance(x, Fp8Activations):
             return lambda x_place, *rest: move(*x_place, *rest)
         return lambda x_at, *rest: move(x_at, 0, *rest)
 
-    def _after_quantising(
-        self, kernel: PreparedKernel, operands: Operands, quantiser: Quantiser, input_scale: int
-    ) -> CallMover:
-        """The scratch memory holds the quantised tokens, their scales, and then the workspace."""
-        scales_offset, pdl = quantiser.scales_in(0).address, self._pdl
-        move = kernel.mover(operands, _STARTS_BEHIND_PROLOGUE)
-
-        def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
-            scales, workspace = scratch + scales_offset, scratch + quantiser.scratch_bytes
-            quantise = quantiser.bind(x, scratch, scales, input_scale, stream, pdl)
-            return _in_turn(quantise, move(scratch, scales, out, workspace, stream))
-
-        return move_both
-
-    def _after_reordering(
-        self, kernel: PreparedKernel, operands: Operands, reorderer: Reorderer, order: int
-    ) -> CallMover:
-        """The scratch memory holds the reordered tokens, and then the workspace."""
-        source, pdl = operands.a, self._pdl
-        operands.a = source._replace(indices=0, rows=self._m)
-        move = kernel.mover(operands, _STARTS_BEHIND_PROLOGUE)
-
-        def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
-            reorder = reorderer.bind(source._replace(address=x), scratch, order, stream, pdl)
-            return _in_turn(
-                reorder, move(scratch, 0, out, scratch + reorderer.scratch_bytes, stream)
-            )
-
-        return move_both
-
     @staticmethod
     def _at(array: Array | None) -> int:
         return 0 if array is None else framework_of(array).address(array)
+
+
+def _while_quantising(
+    kernel: PreparedKernel, operands: Operands, quantiser: Quantiser, input_scale: int, pdl: bool
+) -> CallMover:
+    operands.a = operands.a._replace(stride=quantiser.tokens.stride)
+    operands.quantising = quantiser.as_argument
+    move = kernel.mover(operands, pdl)
+    return lambda x, out, scratch, stream: move(x, input_scale, out, scratch, stream)
+
+
+def _after_quantising(
+    kernel: PreparedKernel, operands: Operands, quantiser: Quantiser, input_scale: int, pdl: bool
+) -> CallMover:
+    """The scratch memory holds the quantised tokens, their scales, and then the workspace."""
+    operands.u = quantiser.scales_in(0)
+    scales_offset, move = operands.u.address, _behind_prologue(kernel, operands)
+
+    def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
+        scales, workspace = scratch + scales_offset, scratch + quantiser.scratch_bytes
+        quantise = quantiser.bind(x, scratch, scales, input_scale, stream, pdl)
+        return _in_turn(quantise, move(scratch, scales, out, workspace, stream))
+
+    return move_both
+
+
+def _after_reordering(
+    kernel: PreparedKernel, operands: Operands, reorderer: Reorderer, order: int, pdl: bool
+) -> CallMover:
+    """The scratch memory holds the reordered tokens, and then the workspace."""
+    source = operands.a
+    operands.a = source._replace(indices=0, rows=operands.m)
+    move = _behind_prologue(kernel, operands)
+
+    def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
+        reorder = reorderer.bind(source._replace(address=x), scratch, order, stream, pdl)
+        return _in_turn(reorder, move(scratch, 0, out, scratch + reorderer.scratch_bytes, stream))
+
+    return move_both
+
+
+def _behind_prologue(kernel: PreparedKernel, operands: Operands) -> Mover:
+    """A kernel that publishes its sort must wait first, whatever it could read early."""
+    operands.routing_is_settled = not operands.choices.positions
+    return kernel.mover(operands, _STARTS_BEHIND_PROLOGUE)
 
 
 def _in_turn(first: BoundLaunch, second: BoundLaunch) -> BoundLaunch:

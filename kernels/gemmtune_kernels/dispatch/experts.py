@@ -23,8 +23,8 @@ class Experts:
 
     The host never reads the routing, so a captured graph stays right when it changes.
 
-    `pdl` concerns only the sort. It lets the rest start once all earlier work has ended, so each
-    of those may always start beside the one before.
+    `pdl` concerns only the first launch. That lets the rest start once all earlier work has ended,
+    so each of those may always start beside the one before.
     """
 
     def __init__(self, gate_up: Layer, down: Layer, expert_map: Array | None, pdl: bool) -> None:
@@ -32,8 +32,8 @@ class Experts:
         if is_tracing():
             return
         self._count, both_n, _ = gate_up_shape = _stack_shape("gate_up", gate_up.parameters.w)
-        down_count, self._out_n, inner_n = down_shape = _stack_shape("down", down.parameters.w)
-        if (down_count, 2 * inner_n) != (self._count, both_n):
+        down_count, self._out_n, self._inner_n = down_shape = _stack_shape("down", down.parameters.w)
+        if (down_count, 2 * self._inner_n) != (self._count, both_n):
             raise InvalidProblem(
                 "gate_up must be [experts, 2·inner, k] and down [experts, n, inner], "
                 f"not {list(gate_up_shape)} and {list(down_shape)}"
@@ -50,11 +50,11 @@ class Experts:
         expert_map: Array | None,
     ) -> Self:
         """`make_layer` is `prepare_layer`, or `Layer` itself for a single call."""
-        gated = options._replace(epilogue=options.epilogue or Activation.GATED_SILU.value, pdl=True)
+        gated = options._replace(epilogue=options.epilogue or Activation.GATED_SILU.value)
         if gated.activation not in GATED_ACTIVATIONS:
             known = ", ".join(GATED_ACTIVATIONS)
             raise InvalidProblem(f"experts' epilogue must be one of {known}, not {gated.epilogue}")
-        behind_gate = gated._replace(epilogue=None, gate_up=None, routing_is_settled=True)
+        behind_gate = gated._replace(epilogue=None, gate_up=None, pdl=True)
         return cls(
             make_layer(dispatcher, gate_up, gated),
             make_layer(dispatcher, down, behind_gate),
@@ -96,9 +96,11 @@ class Experts:
         element = Element(dtype)
         down = self._down_for(element)
         down.dispatcher.load(routing.kernels(element), ordinal, framework.stream(ordinal))
-        rows = routing.route(topk_ids, self._count, expert_map=self.expert_map, pdl=self.pdl)
-        inner = self.gate_up(x, offsets=rows.offsets, indices=rows.indices)
-        outputs = down(inner, offsets=rows.offsets)
+        # The gate sorts the choices, unless it has no outputs and so launches nothing.
+        prepare = routing.unsorted if self._inner_n else routing.route
+        rows = prepare(topk_ids, self._count, expert_map=self.expert_map)
+        inner = self.gate_up(x, offsets=rows.offsets, indices=rows.indices, choices=rows.choices)
+        outputs = down(inner, offsets=rows.offsets, choices=rows.choices._replace(positions=0))
         return routing.weighted_sum(outputs, rows, topk_weights, out, pdl=True)
 
     def problems(self, element: Element) -> tuple[Problem, Problem]:

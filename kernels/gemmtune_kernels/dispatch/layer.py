@@ -31,6 +31,7 @@ from gemmtune_kernels.runtime.arrays import (
     refuse_gradients,
     tracing_test,
 )
+from gemmtune_kernels.values.arguments import ChoicesParam
 from gemmtune_kernels.values.errors import InvalidProblem
 
 
@@ -67,11 +68,13 @@ class Layer:
         indices: Array | None = None,
         alpha: float = 1.0,
         beta: float = 0.0,
+        choices: ChoicesParam | None = None,
     ) -> Array:
         """Queue the product on the current stream. See `Client.linear` and `grouped_linear`."""
         extras, extras_place = NO_EXTRAS, None
         if not (out is c is offsets is indices is None and alpha == 1.0 and not beta):
-            extras = Extras(out, c if beta else None, offsets, indices, float(alpha), float(beta))
+            addend = c if beta else None
+            extras = Extras(out, addend, offsets, indices, float(alpha), float(beta), choices)
             if beta and c is None:
                 raise InvalidProblem(f"beta is {beta}, but there is no c to add")
         if self._is_tracing():
@@ -166,4 +169,4 @@ class Layer:
 def _read_extras(extras: Extras, x_traits: Traits) -> tuple[Place, Traits]:
     """Their place leaves `out` out, since a launch can be moved to another."""
     places, traits = read_all(extras.out, extras.c, extras.offsets, extras.indices)
-    return (places[1:], extras.alpha, extras.beta), (x_traits, traits)
+    return (places[1:], extras.alpha, extras.beta, extras.choices), (x_traits, traits)

@@ -14,6 +14,8 @@ from gemmtune_kernels.dispatch.memory_checks import address_of
 from gemmtune_kernels.problem.problem import MAX_EXTENT, MAX_GROUPS
 from gemmtune_kernels.runtime.arrays import ArrayView, framework_of, packed_copy, view_of
 from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
+from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry
+from gemmtune_kernels.values.arguments import CHOICES_FORMAT, FEW_CHOICES, ChoicesParam
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_kernels.values.layout import alignment_class
@@ -23,10 +25,11 @@ from gemmtune_kernels.values.rounding import ceil_div, round_up
 NO_EXPERT = -1
 """As an id, a choice that is not used. In an expert map, an expert that lives elsewhere."""
 
-_ROUTE_ARGS = struct.Struct("<5Q6i")
-_ROUTE = AuxiliaryKernel(KernelSource("ops/route.cu", "route"), f"{_ROUTE_ARGS.size}s")
-_ROUTE_FEW = AuxiliaryKernel(KernelSource("ops/route.cu", "route_few"), f"{_ROUTE_ARGS.size}s")
-_FEW_CHOICES = 128
+_ROUTE_ARGS = struct.Struct(f"<{CHOICES_FORMAT}QQi4x")
+_ROUTE, _ROUTE_FEW = (
+    AuxiliaryKernel(KernelSource("ops/route.cu", symbol), f"{_ROUTE_ARGS.size}s")
+    for symbol in ("route", "route_few")
+)
 _MAX_ROUTE_THREADS = 1024
 _MAX_ROUTE_BLOCKS = 64
 """Each block counts every choice, so more of them would only crowd L2."""
@@ -46,10 +49,22 @@ class Routing:
     """int32 [tokens × top_k]: each row's token."""
     positions: Any
     """int32 [tokens, top_k]: each choice's row, or −1 if its expert lives elsewhere."""
+    choices: ChoicesParam
+    inputs: tuple[Any, Any]
+    """The arrays that `choices` points to, which may be copies."""
 
 
 def route(topk_ids: Any, groups: int, *, expert_map: Any = None, pdl: bool = False) -> Routing:
-    """Sort the choices, in one launch.
+    """Sort the choices, in one launch. The arguments are those of `unsorted`."""
+    rows = unsorted(topk_ids, groups, expert_map=expert_map)
+    offsets, indices = view_of(rows.offsets), view_of(rows.indices)
+    stream = framework_of(topk_ids).stream(offsets.ordinal)
+    bind_sort(rows.choices, offsets.address, indices.address, offsets.ordinal, stream, pdl)()
+    return rows
+
+
+def unsorted(topk_ids: Any, groups: int, *, expert_map: Any = None) -> Routing:
+    """Check the choices, and allocate the arrays that a layer which is given them will fill in.
 
     Args:
         topk_ids: int32 or int64 [tokens, top_k]. An id that names no expert counts as elsewhere.
@@ -71,34 +86,27 @@ def route(topk_ids: Any, groups: int, *, expert_map: Any = None, pdl: bool = Fal
         map_address, experts = mapping.address, mapping.shape[0]
 
     shapes = ((groups + 1,), (choices,), (tokens, top_k))
-    outputs = [framework.empty(shape, "int32", ids.ordinal) for shape in shapes]
-    kernel, threads = _ROUTE_FEW, round_up(choices + groups + 1, 32)
+    offsets, indices, positions = (framework.empty(each, "int32", ids.ordinal) for each in shapes)
+    addresses = (ids.address, map_address, framework.view(positions).address)
+    id_words = 2 if ids.dtype == "int64" else 1
+    param = ChoicesParam(*addresses, id_words, experts, groups, top_k, choices)
+    return Routing(offsets, indices, positions, param, (topk_ids, expert_map))
+
+
+def bind_sort(
+    choices: ChoicesParam, offsets: int, indices: int, ordinal: int, stream: int, pdl: bool
+) -> BoundLaunch:
+    """`offsets` and `indices` are addresses."""
+    groups, total = choices.groups, choices.total
+    kernel, threads = _ROUTE_FEW, round_up(total + groups + 1, 32)
     shared_bytes = 4 * threads
-    if choices > _FEW_CHOICES or threads > _MAX_ROUTE_THREADS:
-        kernel, threads = _ROUTE, min(round_up(max(groups, choices), 32), _MAX_ROUTE_THREADS)
+    if total > FEW_CHOICES or threads > _MAX_ROUTE_THREADS:
+        kernel, threads = _ROUTE, min(round_up(max(groups, total), 32), _MAX_ROUTE_THREADS)
         shared_bytes = _route_shared_bytes(groups, threads)
-    choices_per_block = threads * max(ceil_div(choices, threads * _MAX_ROUTE_BLOCKS), 1)
-    arguments = _ROUTE_ARGS.pack(
-        ids.address,
-        map_address,
-        *(framework.view(output).address for output in outputs),
-        2 if ids.dtype == "int64" else 1,
-        experts,
-        groups,
-        top_k,
-        choices,
-        choices_per_block,
-    )
-    kernel.launch(
-        ids.ordinal,
-        framework.stream(ids.ordinal),
-        max(ceil_div(choices, choices_per_block), 1),  # Even no tokens need their offsets.
-        threads,
-        arguments,
-        shared_bytes=shared_bytes,
-        pdl=pdl,
-    )
-    return Routing(*outputs)
+    choices_per_block = threads * max(ceil_div(total, threads * _MAX_ROUTE_BLOCKS), 1)
+    blocks = max(ceil_div(total, choices_per_block), 1)  # Even no tokens need their offsets.
+    arguments = _ROUTE_ARGS.pack(*choices, offsets, indices, choices_per_block)
+    return kernel.bind(ordinal, stream, Geometry(blocks, threads, shared_bytes), arguments, pdl=pdl)
 
 
 def weighted_sum(

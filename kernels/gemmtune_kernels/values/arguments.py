@@ -9,6 +9,9 @@ from typing import NamedTuple
 from gemmtune_kernels.values.layout import MatrixLayout
 from gemmtune_kernels.values.plan import LaunchPlan
 
+FEW_CHOICES = 128
+"""Up to this many of a router's choices are sorted by comparing each with all."""
+
 
 class StridedPtr(NamedTuple):
     """One entry of a pointer table."""
@@ -44,12 +47,38 @@ class ScaleParam(NamedTuple):
     group_stride: int = 0
 
 
+class ChoicesParam(NamedTuple):
+    """A router's choices, as `cuda/choices.cuh` declares them."""
+
+    ids: int = 0
+    expert_map: int = 0
+    positions: int = 0
+    """Where to write each choice's row. Zero if an earlier launch has sorted them."""
+    id_words: int = 0
+    experts: int = 0
+    groups: int = 0
+    top_k: int = 0
+    total: int = 0
+
+    @property
+    def are_few(self) -> bool:
+        """Whether a GEMM may sort them itself. Its grid then has a token tile for each."""
+        return self.total <= min(self.groups, FEW_CHOICES)
+
+
+class Quantising(IntEnum):
+    """As in `cuda/gemm_args.cuh`."""
+
+    NONE, DYNAMIC, TO_POWERS_OF_TWO = range(3)
+
+
 def to_param(layout: MatrixLayout) -> MatrixParam:
     return MatrixParam(layout.address, layout.stride, layout.offsets, layout.indices)
 
 
 _NO_MATRIX = MatrixParam()
 NO_SCALES = ScaleParam()
+_NO_CHOICES = ChoicesParam()
 
 
 @dataclass(slots=True, kw_only=True)
@@ -75,7 +104,11 @@ class Operands:
     batch_strides: tuple[int, int, int, int] = (0, 0, 0, 0)
     """Elements from one matrix of a strided batch to the next, for A, B, C and D."""
     routing_is_settled: bool = False
-    """Whether the offsets and the indices were written before the previous kernel began."""
+    """Whether the routing that the kernel reads was written before the previous one began."""
+    choices: ChoicesParam = _NO_CHOICES
+    """For a kernel that `can_sort`, to be read in place of the offsets and the indices."""
+    quantising: Quantising = Quantising.NONE
+    """For a kernel that `can_quantise`. A then has D's type, and `u` is a static scale or null."""
 
 
 class Start(IntEnum):
@@ -84,8 +117,11 @@ class Start(IntEnum):
     AFTER_PREVIOUS, EARLY, EARLY_WITH_ROUTING = range(3)
 
 
-GEMM_ARGS = struct.Struct("<" + "QiiQQ" * 4 + "Qiii4x" * 2 + "QQQ" + "ff" + "iiii" + "iiii")
-_ROUND_ADDRESSES = struct.Struct("<Q88sQ24sQ56sQ40s")
+CHOICES_FORMAT = "QQQiiiii4x"
+GEMM_ARGS = struct.Struct(
+    "<" + "QiiQQ" * 4 + "Qiii4x" * 2 + "QQQ" + "ff" + "iiii" + "iiii" + CHOICES_FORMAT + "i4x"
+)
+_ROUND_ADDRESSES = struct.Struct("<Q88sQ24sQ56sQ96s")
 """`GEMM_ARGS` as the addresses of A, D, U and the workspace, and the bytes after each."""
 
 
@@ -101,9 +137,8 @@ def pack_gemm_args(
     epilogue = (o.bias, o.channel_scale, workspace, o.alpha, o.beta)
     sizes = (o.m, plan.n, plan.k, plan.grid.groups, plan.split_k, plan.swizzle, plan.stages)
     early = Start.EARLY_WITH_ROUTING if o.routing_is_settled else Start.EARLY
-    return GEMM_ARGS.pack(
-        *matrices, *o.u, *o.v, *epilogue, *sizes, early if pdl else Start.AFTER_PREVIOUS
-    )
+    start = early if pdl else Start.AFTER_PREVIOUS
+    return GEMM_ARGS.pack(*matrices, *o.u, *o.v, *epilogue, *sizes, start, *o.choices, o.quantising)
 
 
 def address_replacer(packed: bytes) -> Callable[[int, int, int, int], bytes]:

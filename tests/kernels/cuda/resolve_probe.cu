@@ -10,7 +10,9 @@ struct Question {
 
 template <Striding kMode>
 DEVICE char* row_address(const Question& question) {
-  return resolve<Element(ELEMENT), kMode>(question.param, question.group).row(threadIdx.x);
+  const auto& [param, mode, group, _] = question;
+  const Group own = {group, param.offsets ? param.offsets[group] : 0};
+  return resolve<Element(ELEMENT), kMode>(param, own).row(threadIdx.x);
 }
 
 extern "C" __global__ void resolve_probe(const Question question) {

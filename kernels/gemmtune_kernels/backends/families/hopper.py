@@ -189,7 +189,7 @@ class HopperKernel(Kernel):
             stage_bytes=self.stage_bytes(problem),
             barrier_area_bytes=BARRIER_AREA_BYTES,
             max_stages=MAX_STAGES,
-            **more_defines,
+            **{"can_quantise": 0, "can_sort": 0} | more_defines,
         )
 
     @cached_property

@@ -12,7 +12,7 @@ from gemmtune_kernels.values.spec import LaunchSpec
 class PlannedKernel(PreparedKernel):
     def __init__(self, plan: LaunchPlan, spec: LaunchSpec, ordinal: int = 0) -> None:
         super().__init__(spec, ordinal)
-        self.plan = plan
+        self.plan, self.can_sort = plan, plan.can_sort
         self._function = functions.load(plan.source, ordinal)
 
     def mover(self, operands: Operands, pdl: bool = False) -> Mover:
@@ -25,7 +25,7 @@ class PlannedKernel(PreparedKernel):
         for place, form in enumerate(self.plan.tensor_maps):
             if form and form.operand == "b":
                 maps[place] = self._context.run(self._encoder(form, operands), operands.b.address)
-            elif form:
+            elif form and not (form.operand == "a" and operands.quantising):
                 moving_maps.append((place, self._encoder(form, operands), form.operand == "a"))
 
         def move(a: int, u: int, d: int, workspace: int, stream: int) -> BoundLaunch:
@@ -35,6 +35,9 @@ class PlannedKernel(PreparedKernel):
             return self._function.bind(parameters, geometry, stream, pdl)
 
         return move
+
+    def can_quantise(self, m: int, sweeps_rows: bool) -> bool:
+        return m <= self.plan.quantises_rows or bool(self.plan.quantises_rows and self.plan.grid.groups)
 
     def _bind(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> BoundLaunch:
         return self.mover(operands, pdl)(

@@ -30,6 +30,7 @@ using Sums = float[kStrips][kMmaN / 2];
 constexpr int kClusterM = CLUSTER_M, kClusterN = CLUSTER_N;
 constexpr int kMulticastBlocks = kClusterM * kClusterN;
 static_assert(kClusterM == 1 || kClusterN == 1);
+static_assert(kClusterM == 1 || !kNarrows, "a cluster's blocks lie whole tiles apart");
 
 using Scheduler = TileScheduler<kTileM * kClusterM, kTileN * kClusterN,
                                 kNarrows ? kWidthStep : kTileM * kClusterM>;
@@ -71,6 +72,12 @@ static_assert(!kCopiesWeights || kCopyThreads == kWarpgroupThreads);
 // The last loading warp drives TMA. Beside a single warp that copies, it does nothing else.
 constexpr int kLoaderThreads =
     kCopyThreads == kWarpgroupThreads ? kCopyThreads : kCopyThreads + kWarpThreads;
+
+// A kernel for few tokens may be asked to do the work of a launch that would otherwise precede it.
+DEVICE bool quantises(const GemmArgs& args) {
+  return CAN_QUANTISE && args.quantising != Quantising::kNone;
+}
+DEVICE bool sorts(const GemmArgs& args) { return CAN_SORT && args.choices.ids; }
 
 // The shuffle tells the compiler that a warp agrees on this, which keeps it in uniform registers.
 DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }

@@ -3,15 +3,14 @@
 // A warp asks for its own before it multiplies a tile, and applies them to the finished sums. So
 // the loader never sees them, and the tensor cores never wait for them.
 #pragma once
-#include "hopper/geometry.cuh"
-#include "scheduler.cuh"
+#include "hopper/choice_sorter.cuh"
 
 class LoadedRowScales {
  public:
   DEVICE LoadedRowScales(const GemmArgs& args, const Tile& tile, u32 warpgroup) {
-    const auto tokens = args.tokens(tile.group);
+    const auto tokens = tokens_of(args, tile);
     const auto token_scale = [&](int offset) {
-      if (!kScalesTokens) return 1.0f;
+      if (!kScalesTokens || quantises(args)) return 1.0f;
       const int row = max(min(tile.row + offset, tile.end_row - 1), 0);
       return *args.u.at(0, tokens.indices ? tokens.physical_row(row) : tile.group_start + row, 0);
     };

@@ -9,6 +9,9 @@
 #include "hopper/mainloop.cuh"
 #include "hopper/row_scales.cuh"
 #include "hopper/timeline.cuh"
+#if CAN_QUANTISE
+#include "hopper/token_quantiser.cuh"
+#endif
 
 constexpr int kSplitK = SPLIT_K, kTeams = TEAMS;
 constexpr bool kClustered = kSplitK > 1, kSplit = kSplitK * kTeams > 1;
@@ -25,7 +28,30 @@ constexpr int kInboxBytes = Inbox<kSplitK, kTeams>::kBytes;
 static_assert(kInboxBytes == INBOX_BYTES && kThreads == THREADS, "must match hopper_small.py");
 static_assert(kInboxReusesRing || kInboxBytes <= kReservedBytes);
 
-enum NamedBarrier { kBarriersReady = 1, kLocalPartsSent };
+enum NamedBarrier { kBarriersReady = 1, kLocalPartsSent, kFirstTeamBarrier };
+
+DEVICE bool find_tile(const GemmArgs& args, u32 warp, Tile& tile) {
+  await_routing(args);
+  if (!sorts(args)) return Scheduler(args).locate(blockIdx.x / kSplitK, tile);
+  const ChoiceSorter sorter(args);
+  const bool has_tile = sorter.locate(blockIdx.x / kSplitK, tile);
+  if (warp == 1 && args.choices.positions) sorter.publish();
+  return has_tile;
+}
+
+DEVICE void multiply_part(const GemmArgs& args, const Tile& tile, KRange steps, u32 warp,
+                          Sums& sums) {
+  const u32 team = warp / kTileWarps, warpgroup = warp % kTileWarps / 4;
+  Ring ring(args.stages, kReservedBytes, team, kTeams);
+#if CAN_QUANTISE
+  if (quantises(args)) {
+    TokenQuantiser<kTeams> quantiser(args, tile, team, kFirstTeamBarrier);
+    return quantiser.multiply(ring, warpgroup, steps, sums);
+  }
+#endif
+  timeline::mark_first_byte(ring);
+  multiply_tile(ring, warpgroup, ceil_div(steps.size() - team, kTeams), tile, sums, [] {});
+}
 
 extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     hopper_small(const __grid_constant__ TensorMap token_map,
@@ -33,12 +59,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
                  const __grid_constant__ GemmArgs args) {
   const u32 warp = warp_index(), rank = blockIdx.x % kSplitK;
   timeline::mark(timeline::kEntry);
-  if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map);
+  if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map, args);
 
-  await_routing(args);
+  // The barriers need no tile, so they are set up while the routing is awaited.
+  const Inbox<kSplitK, kTeams> inbox(rank);
+  if (warp < kMathWarps && ptx::elect_one()) {
+    if (kClustered && warp == kMathWarps - 1) inbox.init_barrier();
+    Ring::init_barriers(args.stages, Loader::copying_threads(args), warp, kMathWarps);
+  }
+
   Tile tile;
   // Even a launch without work must end after the one before it.
-  if (!Scheduler(args).locate(blockIdx.x / kSplitK, tile)) return ptx::wait_for_previous_kernel();
+  if (!find_tile(args, warp, tile)) return ptx::wait_for_previous_kernel();
   const KRange steps = split_range(ceil_div(args.k, kTileK), kSplitK, rank);
 
   if (warp >= kMathWarps) {
@@ -55,22 +87,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     return;
   }
 
-  const Inbox<kSplitK, kTeams> inbox(rank);
-  if (ptx::elect_one()) {
-    if (kClustered && warp == kMathWarps - 1) inbox.init_barrier();
-    Ring::init_barriers(args.stages, Loader::copying_threads(args), warp, kMathWarps);
-  }
   ptx::named_sync(kBarriersReady, kThreads);
   if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();
   Loader::await_start(warp);
 
   const u32 team = warp / kTileWarps, warpgroup = warp % kTileWarps / 4;
-  const Epilogue epilogue(args, tile.group, tile.end_row);
-  Ring ring(args.stages, kReservedBytes, team, kTeams);
+  const Epilogue epilogue(args, tile, tile.end_row);
   const RowScales scales(args, tile, warpgroup);
-  timeline::mark_first_byte(ring);
   Sums sums;
-  multiply_tile(ring, warpgroup, ceil_div(steps.size() - team, kTeams), tile, sums, [] {});
+  multiply_part(args, tile, steps, warp, sums);
   scales.apply(sums);
   timeline::mark(timeline::kSummed);
 

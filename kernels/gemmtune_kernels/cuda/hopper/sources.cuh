@@ -1,7 +1,7 @@
 // The ways in which one tile's operands reach a stage. Each source has two halves: `request`,
 // which one thread calls to start `requested_bytes` of TMA, and `copy`, which many call.
 #pragma once
-#include "hopper/geometry.cuh"
+#include "hopper/choice_sorter.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/control.cuh"
 #include "ptx/memory.cuh"
@@ -142,7 +142,7 @@ struct CopiedSource : Source {
 struct CopiedTokens
     : CopiedSource<kTypeA, kTileM, kTokenThreads, kStridingA == Striding::kIndexed> {
   DEVICE CopiedTokens(const TensorMap&, const GemmArgs& args, const Tile& tile)
-      : CopiedSource(args.tokens(tile.group), tile.row, tile.end_row, args.k) {}
+      : CopiedSource(tokens_of(args, tile), tile.row, tile.end_row, args.k) {}
 };
 
 struct CopiedWeights : CopiedSource<kTypeB, kTileN, kWarpgroupThreads, false, kConcatenated> {

@@ -3,31 +3,14 @@
 // Blocks never talk to each other. Each counts all the choices for itself, which costs less than
 // a second launch would, and then places only its own span of them. A block has at least as many
 // threads as there are groups, and thread g looks after group g.
+#include "choices.cuh"
 #include "ptx/control.cuh"
 #include "ptx/memory.cuh"
 #include "running_sum.cuh"
 
-constexpr int kElsewhere = -1;
-
-struct RouteArgs {
-  const int* ids;
-  const int* expert_map;  // Or null.
-  int *offsets, *indices, *positions;
-  int id_words;  // Two for 64-bit ids.
-  int experts, groups, top_k, choices, choices_per_block;
-
-  DEVICE int id(int choice) const {
-    const int* words = ids + choice * id_words;
-    const int low = choice < choices ? words[0] : kElsewhere;
-    const int high = choice < choices && id_words > 1 ? words[1] : 0;
-    return high ? kElsewhere : low;
-  }
-
-  DEVICE int group_of(int id) const {
-    if (u32(id) >= u32(experts)) return kElsewhere;
-    const int group = expert_map ? expert_map[id] : id;
-    return u32(group) < u32(groups) ? group : kElsewhere;
-  }
+struct RouteArgs : Choices {
+  int *offsets, *indices;
+  int choices_per_block;
 };
 
 // Shared memory. `_route_shared_bytes` in routing.py gives its size.
@@ -49,7 +32,7 @@ struct Tallies {
 
 DEVICE void count_choices(const RouteArgs& args, const Tallies& tallies, int span_start) {
   constexpr int kLoadsInFlight = 8;
-  for (int first = threadIdx.x; first < args.choices; first += kLoadsInFlight * blockDim.x) {
+  for (int first = threadIdx.x; first < args.total; first += kLoadsInFlight * blockDim.x) {
     int groups[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) groups[i] = args.id(first + i * blockDim.x);
@@ -99,7 +82,7 @@ DEVICE void place_choices(const RouteArgs& args, const Tallies& tallies, int cho
     for (int earlier = 0; earlier < warp; ++earlier) row += tallies.in_warp(earlier, group);
     args.indices[row] = choice / args.top_k;
   }
-  if (choice < args.choices) {
+  if (choice < args.total) {
     args.positions[choice] = row;
     if (choice >= all_rows) args.indices[choice] = 0;  // Rows of no group still name a real token.
   }
@@ -118,7 +101,7 @@ extern "C" __global__ __launch_bounds__(1024) void route(const __grid_constant__
   const int words = kWarpThreads + 2 * args.groups + ceil_div(warps * args.groups, 4);
   for (int i = threadIdx.x; i < words; i += blockDim.x) tallies.word(i) = 0;
   const int span_start = blockIdx.x * args.choices_per_block;
-  const int span_end = min(span_start + args.choices_per_block, args.choices);
+  const int span_end = min(span_start + args.choices_per_block, args.total);
   ptx::wait_for_previous_kernel();
   __syncthreads();
 
@@ -134,7 +117,7 @@ extern "C" __global__ __launch_bounds__(1024) void route(const __grid_constant__
 // below its own, and a group's offset the number below its first. One thread counts for each.
 extern "C" __global__ __launch_bounds__(1024) void route_few(
     const __grid_constant__ RouteArgs args) {
-  const int own = threadIdx.x, places = blockDim.x, offset_index = own - args.choices;
+  const int own = threadIdx.x, places = blockDim.x, offset_index = own - args.total;
   ptx::wait_for_previous_kernel();
   const int group = args.group_of(args.id(own));
   const int key = (group == kElsewhere ? args.groups : group) * places + own;
@@ -142,16 +125,16 @@ extern "C" __global__ __launch_bounds__(1024) void route_few(
   __syncthreads();
 
   // The keys after the last choice's are the highest, so a few too many do no harm.
-  const int bound = own < args.choices ? key : offset_index * places;
+  const int bound = own < args.total ? key : offset_index * places;
   int below = 0;
 #pragma unroll 2
-  for (int first = 0; first < args.choices; first += 4) {
+  for (int first = 0; first < args.total; first += 4) {
     const auto keys = ptx::shared<Vector<int, 4>>(ptx::shared_base() + 4 * first);
 #pragma unroll
     for (int i = 0; i < 4; ++i) below += keys[i] < bound;
   }
 
-  if (own < args.choices) {
+  if (own < args.total) {
     args.positions[own] = group == kElsewhere ? kElsewhere : below;
     args.indices[below] = group == kElsewhere ? 0 : own / args.top_k;
   } else if (offset_index <= args.groups) {

@@ -49,7 +49,7 @@ class HalfOperand
 
 struct Tokens : HalfOperand<kTileM, kBandRows, kRowMajorA, kAlignmentBytesA, kTokenLookup> {
   DEVICE Tokens(const GemmArgs& args, const Tile& tile, int first_step)
-      : HalfOperand(args.tokens(tile.group), {tile.row, first_step * kTileK},
+      : HalfOperand(args.tokens(tile), {tile.row, first_step * kTileK},
                     {tile.group_rows, args.k},
                     {int(warp_row() + (lane_index() & 8)), int(lane_index() / 16 * 8)}) {}
 };

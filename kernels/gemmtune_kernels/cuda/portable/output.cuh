@@ -21,7 +21,7 @@ class TileWriter {
   static constexpr int kSharedBytes = Map::kDimS * kPitch * sizeof(float);
 
   DEVICE TileWriter(const GemmArgs& args, const Tile& tile)
-      : epilogue_(args, tile.group, tile.group_rows), tile_(tile) {}
+      : epilogue_(args, tile, tile.group_rows), tile_(tile) {}
 
   DEVICE void write(const Sums& sums) const {
 #pragma unroll

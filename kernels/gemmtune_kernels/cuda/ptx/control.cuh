@@ -12,8 +12,9 @@ DEVICE void named_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" :: "r"(barrier), "r"(threads) : "memory");
 }
 
-// Under programmatic dependent launch a kernel starts early. Until this returns it may read
-// constant weights and nothing else, and write nothing global. Otherwise it returns at once.
+// Under programmatic dependent launch a kernel starts early. Until this returns it may write
+// nothing global, and read only constant weights or what `see_earlier_kernels` allows. Otherwise it
+// returns at once.
 //
 // It then lets the next kernel start. Any sooner, that one could overlap our predecessor too, and
 // other libraries assume that only the kernel just before theirs is still running.
