@@ -28,7 +28,7 @@ from gemmtune_kernels.runtime.devices import free_bytes
 from gemmtune_kernels.search.gpu import Gpu, ignore_launch
 from gemmtune_kernels.search.record import Recorder
 from gemmtune_kernels.search.replay import ReplayGpu
-from gemmtune_kernels.search.search import anticipate, tune
+from gemmtune_kernels.search.search import LOOK_AHEAD, anticipate, tune
 from gemmtune_kernels.timing.criteria import IterationCount
 from gemmtune_kernels.values.errors import GemmtuneError
 from gemmtune_kernels.values.spec import LaunchSpec
@@ -46,7 +46,6 @@ UNFITTED = (
 TWENTY_M = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384]
 TWENTY_M += [512, 768, 1024, 1536, 2048, 4096]
 FRESH_ROUNDS = 15
-LOOK_AHEAD = 3
 
 
 def picks(gpu: Gpu, options: argparse.Namespace) -> Figures:

@@ -1,7 +1,8 @@
 """From a kernel's source to its cubin, through the cache. No GPU is needed."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from threading import Lock, Thread
@@ -61,7 +62,12 @@ def _program(source: KernelSource, arch: int) -> nvrtc.Program:
 
 
 def _key(program: nvrtc.Program) -> str:
-    return digest(nvrtc.version(), *program)
+    return digest(nvrtc.version(), _files_digest(program.files), program.options)
+
+
+@functools.cache
+def _files_digest(files: Hashable) -> str:
+    return digest(files)
 
 
 def _build(key: str, program: nvrtc.Program, run: Callable[[nvrtc.Program], Cubin]) -> Cubin:

@@ -135,6 +135,7 @@ class _CudaTestbed:
         """A grouped problem is raced on each routing in turn, within every sample."""
         self._trials: list[Trial] = []
         self._side_trial: Trial | None = None
+        self._raced_at_s = time.perf_counter()
 
     def suggestions(self) -> Sequence[LaunchSpec]:
         gpu, problem = self._gpu, self._problem
@@ -186,12 +187,14 @@ class _CudaTestbed:
         rough = len(specs) > _LARGE_HEAT
         measurer = Measurer(criterion, sample_us=_ROUGH_SAMPLE_US) if rough else Measurer(criterion)
         measurements = measurer.measure(specs, launch, self._gpu.stream, copies=len(rotation))
+        self._raced_at_s = time.perf_counter()
         timed = {s: each for s, each in zip(specs, measurements, strict=True) if not each.failure}
         steady = without_drift(list(timed.values()))
         return {spec: each.timing for spec, each in zip(timed, steady, strict=True)}
 
     def rest(self) -> bool:
-        time.sleep(_REST_S)
+        """Verifying draws little power, so the time since the last race counts."""
+        time.sleep(max(self._raced_at_s + _REST_S - time.perf_counter(), 0))
         return True
 
     def conditions(self) -> Conditions:

@@ -23,16 +23,12 @@ class CandidatePool:
         device, problem = gpu.device_class, request.problem
         self._context = context = Context(device, problem)
         self._installed = dict(gpu.environment.fingerprints).keys()
-        self._allowed_to_win = self._allowed_to_enter = Limits(families=request.families)
-        named = self._installed & request.families
-        if named and all(map(backends.is_optional, named)):
-            # Our own kernels race as well, as runners-up for the clients that lack the winner.
-            self._allowed_to_enter = Limits(families=(*named, *backends.OWN_FAMILY_NAMES))
+        self._allowed_to_win = Limits(families=request.families)
+        self._allowed_to_enter = _entrants(gpu, request)
 
         baseline = backends.baseline(problem, device)
         self.baseline = baseline if baseline and baseline.family in self._installed else None
-        estimates = _estimates(device, problem, self._allowed_to_enter)
-        self.untried_us = {spec: time_us for spec, time_us in estimates if self.may_enter(spec)}
+        self.untried_us = estimates_us(gpu, request)
         """The specs that have an estimate and have not run yet, with their estimated times."""
         self.candidates = {
             spec: Candidate(spec, Outcome.PRUNED, "estimated slower", estimate_us)
@@ -89,6 +85,21 @@ class CandidatePool:
             for outcome, count in counts.items()
         )
         return InfeasibleSpec(f"no candidate for {self._context.problem} is left: {reasons}")
+
+
+def estimates_us(gpu: Gpu, request: TuneRequest) -> dict[LaunchSpec, float]:
+    """Each spec that may enter the race and has an estimate."""
+    installed = dict(gpu.environment.fingerprints)
+    estimates = _estimates(gpu.device_class, request.problem, _entrants(gpu, request))
+    return {spec: time_us for spec, time_us in estimates if spec.family in installed}
+
+
+def _entrants(gpu: Gpu, request: TuneRequest) -> Limits:
+    named = dict(gpu.environment.fingerprints).keys() & request.families
+    if named and all(map(backends.is_optional, named)):
+        # Our own kernels race as well, as runners-up for the clients that lack the winner.
+        return Limits(families=(*sorted(named), *backends.OWN_FAMILY_NAMES))
+    return Limits(families=request.families)
 
 
 @lru_cache(maxsize=32)

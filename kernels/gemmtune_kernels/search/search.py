@@ -16,7 +16,7 @@ from gemmtune_kernels.backends import vllm
 from gemmtune_kernels.problem.buckets import served_range
 from gemmtune_kernels.problem.tuning import Outcome, Timing, TuneRequest, TuneResult
 from gemmtune_kernels.search.gpu import Gpu, LaunchListener, Rejected, Testbed, ignore_launch
-from gemmtune_kernels.search.pool import CandidatePool
+from gemmtune_kernels.search.pool import CandidatePool, estimates_us
 from gemmtune_kernels.search.ranking import (
     behind_baseline,
     fastest_first,
@@ -36,6 +36,9 @@ from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_kernels.values.spec import LaunchSpec
 
 Timings = dict[LaunchSpec, Timing]
+
+LOOK_AHEAD = 16
+"""How many requests to `anticipate`. A layer's large m need the kernels that compile longest."""
 
 _HEAT = _SPRINT = IterationCount(3)
 _HEAT_MARGIN, _FINAL_MARGIN = 0.08, 0.03
@@ -61,8 +64,7 @@ def anticipate(gpu: Gpu, requests: Iterable[TuneRequest]) -> None:
     """Start compiling for requests that are soon to come."""
     for request in requests:
         if not request.problem.empty:
-            estimates_us = CandidatePool(gpu, request).untried_us
-            specs = worth_compiling(estimates_us, SEARCH_LIMITS[request.effort])
+            specs = worth_compiling(estimates_us(gpu, request), SEARCH_LIMITS[request.effort])
             gpu.compile_ahead(request.problem, specs)
 
 

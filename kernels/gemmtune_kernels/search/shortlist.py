@@ -44,12 +44,12 @@ SEARCH_LIMITS = {
     ),
     Effort.DEFAULT: SearchLimits(
         max_estimate_ratio=1.7,
-        first_heat=44,
-        added_neighbours=(20, 10),
+        first_heat=32,
+        added_neighbours=(14, 8),
         survivors=6,
         finalists=4,
         final_rounds=15,
-        heavy_final_s=0.4,
+        heavy_final_s=0.2,
     ),
     Effort.EXHAUSTIVE: SearchLimits(
         max_estimate_ratio=2.5,

@@ -140,7 +140,7 @@ class _Graph:
                     stream.end_capture()
                 raise
             self._graph = stream.end_capture()
-            self.replay()  # A first replay is slow. It runs while the next graph is captured.
+            self._graph.upload(stream)  # Or else the first replay would be slow.
 
     def replay(self) -> None:
         self._graph.launch(self._stream)

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.problem.tuning import Candidate, Effort, TuneRequest, TuneResult
+from gemmtune_kernels.search.search import LOOK_AHEAD
 from gemmtune_kernels.values.errors import GemmtuneError, GpuBusy, GpuFault
 from gemmtune_server.jobs import routing
 from gemmtune_server.jobs.attempts import Attempt
@@ -26,7 +27,6 @@ MAX_CROWDED_RETRIES = 2
 """After which timings taken beside another process's load are stored, marked as disturbed."""
 MAX_CASUALTIES = 16
 MAX_UNEXPLAINED_CRASHES = 3
-_LOOKAHEAD = 3
 _log = logging.getLogger(__name__)
 
 
@@ -99,7 +99,7 @@ def _requests(attempt: Attempt) -> tuple[TuneRequest, list[TuneRequest]]:
     queued = routing.sent(worker, TaskState.QUEUED)
     with attempt.database.read() as connection:
         best = bests.incumbent(connection, worker.device, request.problem, worker.environment)
-        following = connection.execute(queued.limit(_LOOKAHEAD)).all()
+        following = connection.execute(queued.limit(LOOK_AHEAD)).all()
     upcoming = []
     for later in following:
         with suppress(GemmtuneError):  # It will fail in its own turn.

@@ -33,7 +33,9 @@ class FakeStream(nullcontext):
 
     def end_capture(self):
         work, self.captured = self.captured, None
-        return SimpleNamespace(launch=lambda _: [self.run(*each) for each in work])
+        return SimpleNamespace(
+            launch=lambda _: [self.run(*each) for each in work], upload=lambda _: None
+        )
 
     def event(self):
         return SimpleNamespace(ptr=object(), synchronize=lambda: self.log.append("wait"))

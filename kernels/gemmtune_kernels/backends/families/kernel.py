@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import ClassVar, NamedTuple, Self
 
 from gemmtune_kernels.backends.families.cost import Work
@@ -99,10 +99,14 @@ class Kernel(ABC):
 
     def source(self, problem: Problem, **more_defines: int) -> KernelSource:
         """Each field, and each of `more_defines`, becomes a macro in upper case."""
-        values = {"preloads_row_scales": False} | asdict(self) | more_defines
+        values = {"preloads_row_scales": False} | self._field_values | more_defines
         own = {name.upper(): int(value) for name, value in values.items()}
         defines = tuple(sorted((problem_defines(problem) | own).items()))
         return KernelSource(self.file, self.family, defines)
+
+    @cached_property
+    def _field_values(self) -> dict[str, int]:
+        return asdict(self)
 
     def __str__(self) -> str:
         return str(self.spec(Setting()))
@@ -129,6 +133,7 @@ def concatenated(problem: Problem) -> bool:
     return problem.gate_up is GateUp.CONCATENATED
 
 
+@lru_cache(maxsize=256)
 def problem_defines(problem: Problem) -> dict[str, int]:
     """The macros that `cuda/problem.cuh` reads. Sizes are not among them."""
     elements = list(Element)
