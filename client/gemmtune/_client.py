@@ -43,7 +43,7 @@ class Client(Session):
         out_dtype: object = None,
         batch_invariant: bool = False,
         allow_tf32: bool = False,
-        pdl: bool = False,
+        pdl: bool | None = None,
     ) -> Layer:
         """Check a layer once, to call it often as `layer(x)`. See `linear` for the arguments.
 
@@ -64,7 +64,7 @@ class Client(Session):
         gate_up_bias: Array | None = None,
         down_bias: Array | None = None,
         batch_invariant: bool = False,
-        pdl: bool = False,
+        pdl: bool | None = None,
     ) -> Experts:
         """`prepare` for `expert_feed_forward`: call it as `experts(x, topk_ids, topk_weights)`."""
         options = Options(epilogue, layout, batch_invariant=batch_invariant, pdl=pdl)

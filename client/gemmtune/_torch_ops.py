@@ -101,7 +101,7 @@ def _linear(
     gate_up: str | None,
     batch_invariant: bool,
     allow_tf32: bool,
-    pdl: bool,
+    pdl: bool | None,
 ) -> None:
     parameters = Parameters(_restored(arrays, array_names, header), bias, channel_scale)
     options = Options(epilogue, gate_up, None, batch_invariant, allow_tf32, pdl)
@@ -134,7 +134,7 @@ def experts(
         _text(options.epilogue),
         _text(options.gate_up),
         options.batch_invariant,
-        layers.pdl,
+        options.pdl,
     )
     return out
 
@@ -158,7 +158,7 @@ def _experts(
     epilogue: str | None,
     layout: str | None,
     batch_invariant: bool,
-    pdl: bool,
+    pdl: bool | None,
 ) -> None:
     gate_up = Parameters(_restored(gate_up_arrays, gate_up_names, gate_up_header), gate_up_bias)
     down = Parameters(_restored(down_arrays, down_names, down_header), down_bias)

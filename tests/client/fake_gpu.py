@@ -125,7 +125,7 @@ class _Kernel:
         return min(self.spec.workspace_bytes, 1 << 16)
 
     mover = PreparedKernel.mover
-    can_quantise, can_sort = PreparedKernel.can_quantise, PreparedKernel.can_sort
+    can_sort = False
 
     def bind(self, operands, stream, workspace, pdl):
         self.gpu.bindings += 1

@@ -25,8 +25,7 @@ class EmulationError(AssertionError):
 
 def emulate(plan, operands, workspace=0, pdl=False):
     """Run one GEMM."""
-    forms = (None, *plan.tensor_maps[1:]) if operands.quantising else plan.tensor_maps
-    maps = [encode_tensor_map(form, operands, plan.n) for form in forms]
+    maps = [encode_tensor_map(tensor_map, operands, plan.n) for tensor_map in plan.tensor_maps]
     launch(
         plan.source,
         plan.grid.blocks(operands.m),

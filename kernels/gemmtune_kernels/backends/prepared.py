@@ -73,14 +73,6 @@ class PreparedKernel(ABC):
 
         return bound
 
-    def can_quantise(self, m: int, sweeps_rows: bool) -> bool:
-        """Whether m tokens are better left to it to quantise, as `Operands.quantising` asks.
-
-        Args:
-            sweeps_rows: Whether a scale depends on all of a token's values.
-        """
-        return False
-
     @abstractmethod
     def _bind(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> BoundLaunch:
         """There is at least one row. The GPU's context is current now, but may not be later."""

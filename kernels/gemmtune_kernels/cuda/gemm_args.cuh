@@ -14,12 +14,9 @@ struct ScaleParam {
 
 constexpr int kCounterBytes = 1 << 16;
 
-// How soon a launch may start. `kEarlyWithRouting` promises that the previous kernel, which may
-// still be running, has not written the routing that this launch reads.
+// What a launch may read while the previous kernel is still running: nothing, its weights, or its
+// routing as well.
 enum class Start { kAfterPrevious, kEarly, kEarlyWithRouting };
-
-// Unless it is `kNone`, the kernel quantises A, which has D's type. U is then a static scale, or null.
-enum class Quantising { kNone, kDynamic, kToPowersOfTwo };
 
 struct GemmArgs {
   MatrixParam a, b, c, d;
@@ -32,7 +29,6 @@ struct GemmArgs {
   int split_k, swizzle, stages;
   Start start;
   Choices choices;  // With ids, the kernel sorts them in place of reading offsets and indices.
-  Quantising quantising;
 
   // Whether a block knows its weights, and has time to fetch them, before the previous kernel ends.
   DEVICE bool runs_ahead() const {
@@ -43,9 +39,8 @@ struct GemmArgs {
   DEVICE u64* counters() const { return reinterpret_cast<u64*>(workspace); }
   DEVICE float* partial_sums() const { return reinterpret_cast<float*>(workspace + kCounterBytes); }
 
-  template <Element kElement = kTypeA>
-  DEVICE MatrixData<kElement> tokens(const Group& group) const {
-    return resolve<kElement, kStridingA>(a, group);
+  DEVICE MatrixData<kTypeA> tokens(const Group& group) const {
+    return resolve<kTypeA, kStridingA>(a, group);
   }
 
   // `stacked_bytes` is the size of one group's weights, where they are not in a table.
@@ -58,7 +53,7 @@ struct GemmArgs {
     return weights(group, row_offset_bytes<kTypeB>(b.rows ? b.rows : n, b.stride));
   }
 };
-static_assert(sizeof(GemmArgs) == 296, "must match GEMM_ARGS in arguments.py");
+static_assert(sizeof(GemmArgs) == 288, "must match GEMM_ARGS in arguments.py");
 
 // Kernels number a gated layer's n weight rows as if gate and up were interleaved. This is where
 // such a row, and its bias and scale, lie in memory. It distributes over sums that do not carry.

@@ -103,7 +103,7 @@ DEVICE void add_and_store(const GemmArgs& args, const Tile& tile) {
 
 extern "C" __global__ void __launch_bounds__(kWarps * kWarpThreads, MIN_RESIDENT_BLOCKS)
     streaming(const __grid_constant__ GemmArgs args) {
-  if (kGrouped) ptx::wait_for_previous_kernel();  // It may have written the offsets.
+  if (kGrouped || !args.runs_ahead()) ptx::wait_for_previous_kernel();
   Tile tile;
   if (!TileScheduler<kTileM, kTileN>(args).locate(blockIdx.x, tile)) return;
 

@@ -36,7 +36,7 @@ class Options(NamedTuple):
     out_dtype: object = None
     batch_invariant: bool = False
     allow_tf32: bool = False
-    pdl: bool = False
+    pdl: bool | None = False
 
     @property
     def activation(self) -> Activation:

@@ -31,7 +31,7 @@ from gemmtune_kernels.runtime.arrays import framework_of
 from gemmtune_kernels.runtime.functions import BoundLaunch
 from gemmtune_kernels.values.arguments import NO_SCALES, MatrixParam, Operands
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
-from gemmtune_kernels.values.layout import MAX_ALIGNMENT_BYTES, Order
+from gemmtune_kernels.values.layout import Order
 from gemmtune_kernels.values.rounding import round_up
 
 CallMover = Callable[[Place, int, int, int], BoundLaunch]
@@ -52,7 +52,8 @@ class CallPlan:
             inputs_of(x, parameters, extras) | {"out": [] if extras.out is None else [extras.out]}
         )
         layouts, ordinal = signature.lay_out(call), call.x.ordinal
-        self.ordinal, self._pdl = ordinal, options.pdl
+        self.ordinal, self._pdl = ordinal, bool(options.pdl)
+        self._sets_up_early = options.pdl is None
         self._source_rows = math.prod(call.x.shape[:-1])
 
         self.prologue: Quantiser | Reorderer | None = None
@@ -63,11 +64,6 @@ class CallPlan:
         elif scheme := _scheme_to_apply(call, layouts, chooser):
             tokens = replace(layouts.a, rows=self._source_rows)  # Not only those gathered.
             self.prologue = Quantiser(tokens, scheme, ordinal)
-            self._gemm_can_read_x = (
-                tokens.element is layouts.d.element
-                and tokens.alignment_bytes == MAX_ALIGNMENT_BYTES
-                and tokens.cols % K_MULTIPLE == 0
-            )
             layouts = _with_quantised_tokens(layouts, scheme)
         self.token_bytes = self.prologue.scratch_bytes if self.prologue else 0
 
@@ -109,7 +105,7 @@ class CallPlan:
         sort = partial(bind_sort, choices, operands.a.offsets, operands.a.indices, self.ordinal)
         move = self._from_tokens(kernel, operands, x, weight, _STARTS_BEHIND_PROLOGUE)
         return lambda x_at, out_at, scratch, stream: _in_turn(
-            sort(stream, self._pdl), move(x_at, out_at, scratch, stream)
+            sort(stream, self._pdl or self._sets_up_early), move(x_at, out_at, scratch, stream)
         )
 
     def _operands(self, x: Array, parameters: Parameters, extras: Extras, out: Array) -> Operands:
@@ -129,6 +125,7 @@ class CallPlan:
             bias=self._at(parameters.bias),
             channel_scale=self._at(parameters.channel_scale),
             alpha=extras.alpha,
+            sets_up_early=self._sets_up_early,
         )
         if extras.c is not None:
             operands.c = MatrixParam(self._at(extras.c), c_stride, offsets_at)
@@ -143,9 +140,7 @@ class CallPlan:
         if isinstance(prologue, Reorderer):
             return _after_reordering(kernel, operands, prologue, self._at(weight.column_order), pdl)
         if isinstance(prologue, Quantiser):
-            folds = self._gemm_can_read_x and kernel.can_quantise(self._m, prologue.sweeps_rows)
-            bind = _while_quantising if folds else _after_quantising
-            return bind(kernel, operands, prologue, self._at(weight.input_scale), pdl)
+            return _after_quantising(kernel, operands, prologue, self._at(weight.input_scale), pdl)
         move = kernel.mover(operands, pdl)
         if isinstance(x, Fp8Activations):
             return lambda x_place, *rest: move(*x_place, *rest)
@@ -156,21 +151,13 @@ class CallPlan:
         return 0 if array is None else framework_of(array).address(array)
 
 
-def _while_quantising(
-    kernel: PreparedKernel, operands: Operands, quantiser: Quantiser, input_scale: int, pdl: bool
-) -> CallMover:
-    operands.a = operands.a._replace(stride=quantiser.tokens.stride)
-    operands.quantising = quantiser.as_argument
-    move = kernel.mover(operands, pdl)
-    return lambda x, out, scratch, stream: move(x, input_scale, out, scratch, stream)
-
-
 def _after_quantising(
     kernel: PreparedKernel, operands: Operands, quantiser: Quantiser, input_scale: int, pdl: bool
 ) -> CallMover:
     """The scratch memory holds the quantised tokens, their scales, and then the workspace."""
     operands.u = quantiser.scales_in(0)
     scales_offset, move = operands.u.address, _behind_prologue(kernel, operands)
+    pdl |= operands.sets_up_early
 
     def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
         scales, workspace = scratch + scales_offset, scratch + quantiser.scratch_bytes

@@ -27,17 +27,19 @@ class Experts:
     so each of those may always start beside the one before.
     """
 
-    def __init__(self, gate_up: Layer, down: Layer, expert_map: Array | None, pdl: bool) -> None:
-        self.gate_up, self.down, self.expert_map, self.pdl = gate_up, down, expert_map, pdl
+    def __init__(self, gate_up: Layer, down: Layer, expert_map: Array | None) -> None:
+        self.gate_up, self.down, self.expert_map = gate_up, down, expert_map
         if is_tracing():
             return
         self._count, both_n, _ = gate_up_shape = _stack_shape("gate_up", gate_up.parameters.w)
-        down_count, self._out_n, self._inner_n = down_shape = _stack_shape("down", down.parameters.w)
-        if (down_count, 2 * self._inner_n) != (self._count, both_n):
+        down_count, self._out_n, inner_n = down_shape = _stack_shape("down", down.parameters.w)
+        if (down_count, 2 * inner_n) != (self._count, both_n):
             raise InvalidProblem(
                 "gate_up must be [experts, 2·inner, k] and down [experts, n, inner], "
                 f"not {list(gate_up_shape)} and {list(down_shape)}"
             )
+        # The gate sorts the choices, unless it has no outputs and so launches nothing.
+        self._routing_of = routing.unsorted if inner_n else routing.route
 
     @classmethod
     def of(
@@ -59,7 +61,6 @@ class Experts:
             make_layer(dispatcher, gate_up, gated),
             make_layer(dispatcher, down, behind_gate),
             expert_map,
-            options.pdl,
         )
 
     def __call__(
@@ -96,9 +97,7 @@ class Experts:
         element = Element(dtype)
         down = self._down_for(element)
         down.dispatcher.load(routing.kernels(element), ordinal, framework.stream(ordinal))
-        # The gate sorts the choices, unless it has no outputs and so launches nothing.
-        prepare = routing.unsorted if self._inner_n else routing.route
-        rows = prepare(topk_ids, self._count, expert_map=self.expert_map)
+        rows = self._routing_of(topk_ids, self._count, expert_map=self.expert_map)
         inner = self.gate_up(x, offsets=rows.offsets, indices=rows.indices, choices=rows.choices)
         outputs = down(inner, offsets=rows.offsets, choices=rows.choices._replace(positions=0))
         return routing.weighted_sum(outputs, rows, topk_weights, out, pdl=True)

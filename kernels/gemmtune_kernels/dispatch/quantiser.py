@@ -18,7 +18,7 @@ from gemmtune_kernels.runtime import devices
 from gemmtune_kernels.runtime.arrays import ArrayView, framework_of, packed_copy, view_of
 from gemmtune_kernels.runtime.auxiliary import Prologue
 from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry
-from gemmtune_kernels.values.arguments import Quantising, ScaleParam
+from gemmtune_kernels.values.arguments import ScaleParam
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, SCALED_ELEMENTS, Element
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_kernels.values.layout import (
@@ -53,11 +53,7 @@ class Quantiser:
             )
         m, k = tokens.rows, round_up(tokens.cols, K_MULTIPLE)
         self.kernel = quantising_kernel(tokens.element, scheme.element, scheme.scaling)
-        self.tokens, self._scheme, self._ordinal = tokens, scheme, ordinal
-        self.sweeps_rows = not scheme.static and scheme.scaling is not Scaling.BLOCK
-        """Whether a scale depends on all of a token's values."""
-        self.as_argument = Quantising.TO_POWERS_OF_TWO if scheme.power_of_two else Quantising.DYNAMIC
-        """For a GEMM that does this launch's work itself."""
+        self._tokens, self._scheme, self._ordinal = tokens, scheme, ordinal
         if scheme.scaling is Scaling.BLOCK:
             runs = m * round_up(k, FP8_BLOCK) // K_MULTIPLE
             self._geometry = Geometry(ceil_div(runs, _BLOCK_THREADS), _BLOCK_THREADS, _SHARED_BYTES)
@@ -78,7 +74,7 @@ class Quantiser:
         self, x: int, codes: int, scales: int, input_scale: int, stream: int, pdl: bool
     ) -> BoundLaunch:
         """The first four are addresses. `input_scale` is zero unless the scheme is static."""
-        tokens = self.tokens
+        tokens = self._tokens
         arguments = _ARGUMENTS.pack(
             x,
             tokens.stride,

@@ -15,7 +15,7 @@ from gemmtune_kernels.problem.problem import MAX_EXTENT, MAX_GROUPS
 from gemmtune_kernels.runtime.arrays import ArrayView, framework_of, packed_copy, view_of
 from gemmtune_kernels.runtime.auxiliary import AuxiliaryKernel
 from gemmtune_kernels.runtime.functions import BoundLaunch, Geometry
-from gemmtune_kernels.values.arguments import CHOICES_FORMAT, FEW_CHOICES, ChoicesParam
+from gemmtune_kernels.values.arguments import CHOICES_FORMAT, ChoicesParam
 from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.values.errors import InvalidProblem
 from gemmtune_kernels.values.layout import alignment_class
@@ -30,6 +30,7 @@ _ROUTE, _ROUTE_FEW = (
     AuxiliaryKernel(KernelSource("ops/route.cu", symbol), f"{_ROUTE_ARGS.size}s")
     for symbol in ("route", "route_few")
 )
+_MOST_TO_COMPARE = 128
 _MAX_ROUTE_THREADS = 1024
 _MAX_ROUTE_BLOCKS = 64
 """Each block counts every choice, so more of them would only crowd L2."""
@@ -100,7 +101,7 @@ def bind_sort(
     groups, total = choices.groups, choices.total
     kernel, threads = _ROUTE_FEW, round_up(total + groups + 1, 32)
     shared_bytes = 4 * threads
-    if total > FEW_CHOICES or threads > _MAX_ROUTE_THREADS:
+    if total > _MOST_TO_COMPARE or threads > _MAX_ROUTE_THREADS:
         kernel, threads = _ROUTE, min(round_up(max(groups, total), 32), _MAX_ROUTE_THREADS)
         shared_bytes = _route_shared_bytes(groups, threads)
     choices_per_block = threads * max(ceil_div(total, threads * _MAX_ROUTE_BLOCKS), 1)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from gemmtune_kernels.values.layout import MatrixLayout
 from gemmtune_kernels.values.plan import LaunchPlan
 
-FEW_CHOICES = 128
-"""Up to this many of a router's choices are sorted by comparing each with all."""
+_WARP_THREADS = 32
 
 
 class StridedPtr(NamedTuple):
@@ -62,14 +61,8 @@ class ChoicesParam(NamedTuple):
 
     @property
     def are_few(self) -> bool:
-        """Whether a GEMM may sort them itself. Its grid then has a token tile for each."""
-        return self.total <= min(self.groups, FEW_CHOICES)
-
-
-class Quantising(IntEnum):
-    """As in `cuda/gemm_args.cuh`."""
-
-    NONE, DYNAMIC, TO_POWERS_OF_TWO = range(3)
+        """Whether a GEMM may sort them itself, with one to each lane of a warp."""
+        return self.total <= _WARP_THREADS
 
 
 def to_param(layout: MatrixLayout) -> MatrixParam:
@@ -107,8 +100,8 @@ class Operands:
     """Whether the routing that the kernel reads was written before the previous one began."""
     choices: ChoicesParam = _NO_CHOICES
     """For a kernel that `can_sort`, to be read in place of the offsets and the indices."""
-    quantising: Quantising = Quantising.NONE
-    """For a kernel that `can_quantise`. A then has D's type, and `u` is a static scale or null."""
+    sets_up_early: bool = False
+    """Without `pdl`, the kernel may still start beside the previous one, and read nothing yet."""
 
 
 class Start(IntEnum):
@@ -118,10 +111,8 @@ class Start(IntEnum):
 
 
 CHOICES_FORMAT = "QQQiiiii4x"
-GEMM_ARGS = struct.Struct(
-    "<" + "QiiQQ" * 4 + "Qiii4x" * 2 + "QQQ" + "ff" + "iiii" + "iiii" + CHOICES_FORMAT + "i4x"
-)
-_ROUND_ADDRESSES = struct.Struct("<Q88sQ24sQ56sQ96s")
+GEMM_ARGS = struct.Struct(f"<{'QiiQQ' * 4}{'Qiii4x' * 2}QQQff{'i' * 8}{CHOICES_FORMAT}")
+_ROUND_ADDRESSES = struct.Struct("<Q88sQ24sQ56sQ88s")
 """`GEMM_ARGS` as the addresses of A, D, U and the workspace, and the bytes after each."""
 
 
@@ -138,7 +129,7 @@ def pack_gemm_args(
     sizes = (o.m, plan.n, plan.k, plan.grid.groups, plan.split_k, plan.swizzle, plan.stages)
     early = Start.EARLY_WITH_ROUTING if o.routing_is_settled else Start.EARLY
     start = early if pdl else Start.AFTER_PREVIOUS
-    return GEMM_ARGS.pack(*matrices, *o.u, *o.v, *epilogue, *sizes, start, *o.choices, o.quantising)
+    return GEMM_ARGS.pack(*matrices, *o.u, *o.v, *epilogue, *sizes, start, *o.choices)
 
 
 def address_replacer(packed: bytes) -> Callable[[int, int, int, int], bytes]:

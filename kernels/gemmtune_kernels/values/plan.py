@@ -81,7 +81,5 @@ class LaunchPlan:
     split_k: int = 1
     swizzle: int = 0
     stages: int = 0
-    quantises_rows: int = 0
-    """Up to this many to a tile, the kernel can quantise 16-bit tokens itself."""
     can_sort: bool = False
-    """Whether it can find its tiles straight from a router's choices."""
+    """Whether the kernel can find its tiles straight from a router's choices."""

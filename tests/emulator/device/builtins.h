@@ -89,12 +89,5 @@ inline u32 __ballot_sync(u32 mask, bool vote) {
   return ballot;
 }
 
-inline u32 __reduce_add_sync(u32 mask, u32 value) {
-  const auto values = machine::warp_gather(mask, value);
-  u32 sum = 0;
-  for (int lane = 0; lane < kWarpThreads; ++lane) sum += values[lane];
-  return sum;
-}
-
 inline bool __any_sync(u32 mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(u32 mask, bool vote) { return !__ballot_sync(mask, !vote); }

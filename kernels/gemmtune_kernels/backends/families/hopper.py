@@ -97,6 +97,10 @@ class HopperKernel(Kernel):
     def reduction_order(self, setting: Setting) -> str | None:
         return None if setting.split_k > 1 or self.scales_sums or self.warp_mma else "wgmma"
 
+    def can_sort(self, problem: Problem) -> bool:
+        """As in `LaunchPlan`."""
+        return False
+
     def mma_widths(self, problem: Problem) -> range:
         """Those that a tile may be multiplied at, the widest first. Each has a loop of its own."""
         narrows = self.transposed and mainloop_of(problem).narrows(problem, self._tile)
@@ -189,7 +193,8 @@ class HopperKernel(Kernel):
             stage_bytes=self.stage_bytes(problem),
             barrier_area_bytes=BARRIER_AREA_BYTES,
             max_stages=MAX_STAGES,
-            **{"can_quantise": 0, "can_sort": 0} | more_defines,
+            can_sort=self.can_sort(problem),
+            **more_defines,
         )
 
     @cached_property

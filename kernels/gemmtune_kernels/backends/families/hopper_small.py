@@ -22,9 +22,7 @@ from gemmtune_kernels.backends.families.mainloops import (
     mainloop_of,
 )
 from gemmtune_kernels.problem.problem import Problem
-from gemmtune_kernels.values.arguments import FEW_CHOICES
 from gemmtune_kernels.values.device import DRIVER_BYTES_PER_BLOCK, DeviceClass
-from gemmtune_kernels.values.dtypes import HALF_ELEMENTS, Element
 from gemmtune_kernels.values.layout import Striding
 from gemmtune_kernels.values.plan import Grid, LaunchPlan
 from gemmtune_kernels.values.rounding import ceil_div, round_up
@@ -33,7 +31,6 @@ from gemmtune_kernels.values.spec import LaunchSpec
 _SPLITS = (1, 2, 3, 4, 5, 6, 8)
 _PATCH_ELEMENTS = 16 * 8
 _MOST_RESIDENT_BLOCKS = 4
-_CREWS_PER_WARPGROUP = 16
 
 # The width, token tiles, then each shape as (tile_n, tile_k, warpgroups, teams).
 _SHAPES = (
@@ -102,6 +99,10 @@ class HopperSmall(HopperKernel):
     def reduction_order(self, setting: Setting) -> str | None:
         return super().reduction_order(setting) if self.teams == 1 else None
 
+    def can_sort(self, problem: Problem) -> bool:
+        """So few choices leave a group few rows, and wider tiles would only carry the code."""
+        return problem.a_striding in (Striding.BLOCKED, Striding.INDEXED) and self.tile_m <= 16
+
     def work(self, setting: Setting, problem: Problem, device: DeviceClass) -> Work:
         block_bytes = self._shared_bytes(setting, problem) + DRIVER_BYTES_PER_BLOCK
         resident = min(
@@ -123,7 +124,6 @@ class HopperSmall(HopperKernel):
         # Wider clusters need slack to fit their groups of SMs, and a grouped grid is only a bound.
         if spec.split_k <= 2 and not problem.groups:
             shared_bytes = max(shared_bytes, _bytes_that_spread(grid.blocks(problem.m), device))
-        can_quantise, can_sort = self._can_quantise(problem), self._can_sort(problem)
         return LaunchPlan(
             source=self.source(
                 problem,
@@ -132,9 +132,6 @@ class HopperSmall(HopperKernel):
                 inbox_bytes=self._inbox_bytes(spec.split_k),
                 threads=self._threads(problem),
                 min_resident_blocks=self._most_resident_blocks(problem),
-                can_quantise=can_quantise,
-                can_sort=FEW_CHOICES * can_sort,
-                loads_in_flight=4 if blocks_that_fit(self._threads(problem), 96) >= self._most_resident_blocks(problem) else 2,
             ),
             grid=grid,
             threads=self._threads(problem),
@@ -146,22 +143,8 @@ class HopperSmall(HopperKernel):
             split_k=spec.split_k,
             swizzle=spec.swizzle,
             stages=spec.stages,
-            quantises_rows=self.tile_m * can_quantise,
-            can_sort=can_sort,
+            can_sort=self.can_sort(problem),
         )
-
-    def _can_quantise(self, problem: Problem) -> bool:
-        """Each token needs a crew of its own, and the kernel knows no 16-bit type but D's."""
-        return (
-            problem.a_dtype is problem.format.element is Element.E4M3
-            and problem.out_dtype in HALF_ELEMENTS
-            and problem.a_striding is not Striding.TABLE
-            and self.tile_m <= _CREWS_PER_WARPGROUP * self.warpgroups
-        )
-
-    def _can_sort(self, problem: Problem) -> bool:
-        """So few choices leave a group few rows, and wider tiles would only carry the code."""
-        return problem.a_striding in (Striding.BLOCKED, Striding.INDEXED) and self.tile_m <= 16
 
     def _inbox_bytes(self, split_k: int) -> int:
         if split_k * self.teams == 1:

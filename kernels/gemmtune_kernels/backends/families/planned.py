@@ -25,19 +25,16 @@ class PlannedKernel(PreparedKernel):
         for place, form in enumerate(self.plan.tensor_maps):
             if form and form.operand == "b":
                 maps[place] = self._context.run(self._encoder(form, operands), operands.b.address)
-            elif form and not (form.operand == "a" and operands.quantising):
+            elif form:
                 moving_maps.append((place, self._encoder(form, operands), form.operand == "a"))
 
         def move(a: int, u: int, d: int, workspace: int, stream: int) -> BoundLaunch:
             parameters = [*maps, moved_arguments(a, u, d, workspace)]
             for place, encode, is_of_a in moving_maps:
                 parameters[place] = self._context.run(encode, a if is_of_a else d)
-            return self._function.bind(parameters, geometry, stream, pdl)
+            return self._function.bind(parameters, geometry, stream, pdl or operands.sets_up_early)
 
         return move
-
-    def can_quantise(self, m: int, sweeps_rows: bool) -> bool:
-        return m <= self.plan.quantises_rows or bool(self.plan.quantises_rows and self.plan.grid.groups)
 
     def _bind(self, operands: Operands, stream: int, workspace: int, pdl: bool) -> BoundLaunch:
         return self.mover(operands, pdl)(

@@ -1,102 +1,71 @@
 // Finds a block's tile straight from a router's choices, so that no launch need sort them first.
 //
-// There are no more choices than groups, so the grid has a token tile for each. Every warp holds
-// them all, as keys that order them by group and then by place. A choice's row is the number of
-// keys below its own, which gives the same rows as `ops/route.cu`.
+// They are so few that each lane of a warp holds one, and every warp sorts them for itself. The
+// rows are those that `ops/route.cu` gives.
 #pragma once
 #include "hopper/ring.cuh"
 
+DEVICE bool sorts(const GemmArgs& args) { return CAN_SORT && args.choices.ids; }
+
 class ChoiceSorter {
  public:
-  explicit DEVICE ChoiceSorter(const GemmArgs& args) : args_(args) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) keys_[i] = args.choices.id(choice_at(i));
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      keys_[i] = min(u32(args.choices.group_of(keys_[i])), u32(args.groups)) * kMost + choice_at(i);
-    }
-  }
+  explicit DEVICE ChoiceSorter(const GemmArgs& args)
+      : args_(args),
+        group_(args.choices.group_of(args.choices.id(lane_index()))),
+        row_(lanes_before(__match_any_sync(~0u, group_))) {}
 
-  // A choice has a tile if it is that tile's first row. The whole block calls this.
+  // Tiles come in the order of their first choices. The whole block calls this.
   DEVICE bool locate(u32 index, Tile& tile) const {
     const u32 column_tiles = ceil_div(args_.n, kTileN);
-    const int key = key_of(index / column_tiles);
-    tile.group = group_of(key);
-    tile.group_start = keys_below(tile.group * kMost);
-    tile.group_rows = keys_below((tile.group + 1) * kMost) - tile.group_start;
-    tile.row = keys_below(key) - tile.group_start;
-    tile.column = index % column_tiles * kTileN;
+    const bool leads = group_ != kElsewhere && row_ % kTileM == 0;
+    const u32 own_tile = lanes_before(__ballot_sync(~0u, leads));
+    const int leader = __ffs(__ballot_sync(~0u, leads && own_tile == index / column_tiles)) - 1;
+    if (leader < 0) return false;
+    tile.group = __shfl_sync(~0u, group_, leader);
+    tile.group_start = offset_of(tile.group);
+    tile.group_rows = __popc(__ballot_sync(~0u, group_ == tile.group));
+    tile.row = __shfl_sync(~0u, row_, leader);
     tile.end_row = min(tile.row + kTileM, tile.group_rows);
-    if (tile.group == args_.groups || tile.row % kTileM) return false;
+    tile.column = index % column_tiles * kTileN;
     if constexpr (kStridingA == Striding::kIndexed) {
-      if (warp_index() == 0) list_tokens(tile);
+      const bool lists = warp_index() == 0 && group_ == tile.group;
+      if (lists) listed_tokens()[row_] = lane_index() / args_.choices.top_k;
       __syncthreads();
     }
     return true;
   }
 
   // The launches that follow may need the offsets and the positions. One warp of each block
-  // writes a few of them.
+  // writes those of a few groups.
   DEVICE void publish() const {
-    const int choice = blockIdx.x;
-    if (choice < args_.m) {
-      const int key = key_of(choice), row = keys_below(key);
-      const bool is_here = group_of(key) < args_.groups;
-      if (lane_index() == 0) args_.choices.positions[choice] = is_here ? row : kElsewhere;
-    }
+    int* positions = args_.choices.positions;
 #pragma unroll 1
     for (int group = blockIdx.x; group <= args_.groups; group += gridDim.x) {
-      const int offset = keys_below(group * kMost);
+      const int offset = offset_of(group);
       if (lane_index() == 0) const_cast<int*>(args_.d.offsets)[group] = offset;
+      if (group_ == group) positions[lane_index()] = offset + row_;
     }
+    const bool goes_elsewhere = group_ == kElsewhere && lane_index() < args_.m;
+    if (blockIdx.x == 0 && goes_elsewhere) positions[lane_index()] = kElsewhere;
   }
 
-  // The token of each of the tile's rows.
-  static DEVICE int* listed_tokens() { return Ring::spare_list<int>(0); }
+  // The token of each row of the tile's group.
+  static DEVICE int* listed_tokens() { return &ptx::shared<int>(Ring::spare_words()); }
 
  private:
-  static constexpr int kPerLane = 4, kMost = kPerLane * kWarpThreads;
-  static_assert(!CAN_SORT || (kMost == CAN_SORT && kTileM <= kWarpThreads), "see hopper_small.py");
-
-  static DEVICE int choice_at(int i) { return i * kWarpThreads + lane_index(); }
-  static DEVICE int group_of(u32 key) { return key / kMost; }
-
-  DEVICE int key_of(u32 choice) const {
-    int key = keys_[0];
-#pragma unroll
-    for (int i = 1; i < kPerLane; ++i) key = choice / kWarpThreads == i ? keys_[i] : key;
-    return __shfl_sync(~0u, key, choice % kWarpThreads);
-  }
-
-  DEVICE int keys_below(int bound) const {
-    int count = 0;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) count += keys_[i] < bound;
-    return __reduce_add_sync(~0u, count);
-  }
-
-  DEVICE void list_tokens(const Tile& tile) const {
-    int rows_before = -tile.row;
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      const bool in_group = group_of(keys_[i]) == tile.group;
-      const u32 peers = __ballot_sync(~0u, in_group);
-      const u32 row = rows_before + __popc(peers & ((1u << lane_index()) - 1));
-      if (in_group && row < kTileM) listed_tokens()[row] = u32(choice_at(i)) / args_.choices.top_k;
-      rows_before += __popc(peers);
-    }
-  }
+  static DEVICE u32 lanes_before(u32 lanes) { return __popc(lanes & ((1u << lane_index()) - 1)); }
+  DEVICE int offset_of(u32 group) const { return __popc(__ballot_sync(~0u, u32(group_) < group)); }
 
   const GemmArgs& args_;
-  int keys_[kPerLane];
+  int group_;
+  u32 row_;  // Within its group.
 };
 
 // The tokens of a tile's group, wherever their indices are.
-template <Element kElement = kTypeA>
-DEVICE MatrixData<kElement> tokens_of(const GemmArgs& args, const Tile& tile) {
-  auto tokens = args.tokens<kElement>(tile);
+DEVICE MatrixData<kTypeA> tokens_of(const GemmArgs& args, const Tile& tile) {
+  auto tokens = args.tokens(tile);
   if (kStridingA == Striding::kIndexed && sorts(args)) {
-    tokens.indices = ChoiceSorter::listed_tokens() - tile.row;
+    tokens.indices = ChoiceSorter::listed_tokens();
   }
   return tokens;
 }

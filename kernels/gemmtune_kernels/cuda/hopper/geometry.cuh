@@ -73,12 +73,6 @@ static_assert(!kCopiesWeights || kCopyThreads == kWarpgroupThreads);
 constexpr int kLoaderThreads =
     kCopyThreads == kWarpgroupThreads ? kCopyThreads : kCopyThreads + kWarpThreads;
 
-// A kernel for few tokens may be asked to do the work of a launch that would otherwise precede it.
-DEVICE bool quantises(const GemmArgs& args) {
-  return CAN_QUANTISE && args.quantising != Quantising::kNone;
-}
-DEVICE bool sorts(const GemmArgs& args) { return CAN_SORT && args.choices.ids; }
-
 // The shuffle tells the compiler that a warp agrees on this, which keeps it in uniform registers.
 DEVICE u32 warp_index() { return __shfl_sync(~0u, threadIdx.x / kWarpThreads, 0); }
 DEVICE u32 lane_index() { return threadIdx.x % kWarpThreads; }

@@ -10,10 +10,9 @@ using WeightSource = Either<kInBlobs, WeightBlobs, DenseWeightSource>;
 using TokenSource = Either<kCopiesTokens, CopiedTokens, TokenBoxes>;
 using ScaleSource = Either<kBlockScaled, BlockScales, Source>;
 
-DEVICE void prefetch_maps(const TensorMap& token_map, const TensorMap& weight_map,
-                          const GemmArgs& args) {
+DEVICE void prefetch_maps(const TensorMap& token_map, const TensorMap& weight_map) {
   if (!kInBlobs && !kCopiesWeights) ptx::prefetch_map(weight_map);
-  if (!kCopiesTokens && !quantises(args)) ptx::prefetch_map(token_map);
+  if (!kCopiesTokens) ptx::prefetch_map(token_map);
 }
 
 // Returns once the routing may be read.
@@ -34,9 +33,7 @@ class Loader {
       : weights_(weight_map, args, tile),
         tokens_(token_map, args, tile),
         scales_(token_map, args, tile),
-        loads_tokens_(!quantises(args)),
-        bytes_(weights_.requested_bytes() + scales_.requested_bytes() +
-               (loads_tokens_ ? tokens_.requested_bytes() : 0)),
+        bytes_(weights_.requested_bytes() + tokens_.requested_bytes() + scales_.requested_bytes()),
         drives_tma_(kCopyThreads == 0 || warp_index() % 4 == kLoaderThreads / kWarpThreads - 1),
         copies_(loader_thread() < copying_threads(args)) {}
 
@@ -75,12 +72,12 @@ class Loader {
       // Hide the election behind a call, and the compiler wraps each request in a loop over lanes.
       if (drives_tma_ && ptx::elect_one()) {
         if (step >= first_unopened) open_stage(ring, step);
-        if (loads_tokens_) tokens_.request(ring.tokens(), step, ring.full_barrier());
+        tokens_.request(ring.tokens(), step, ring.full_barrier());
         scales_.request(ring.scales(), step, ring.full_barrier());
       }
       if (copies_) {
         weights_.copy(ring.weights(), step);
-        if (loads_tokens_) tokens_.copy(ring.tokens(), step);
+        tokens_.copy(ring.tokens(), step);
         scales_.copy(ring.scales(), step);
         ptx::arrive_after_copies(ring.full_barrier());
       }
@@ -106,7 +103,6 @@ class Loader {
   WeightSource weights_;
   TokenSource tokens_;
   ScaleSource scales_;
-  bool loads_tokens_;
   int bytes_;
   bool drives_tma_, copies_;
 };

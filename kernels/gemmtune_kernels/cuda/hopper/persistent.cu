@@ -97,7 +97,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
                       const __grid_constant__ GemmArgs args) {
   const u32 warp = warp_index();
   if (ptx::elect_one()) {
-    if (warp == kMathWarps) prefetch_maps(token_map, weight_map, args);
+    if (warp == kMathWarps) prefetch_maps(token_map, weight_map);
     if (warp == kMathWarps + 1 && kStagingBytes) ptx::prefetch_map(out_map);
     if (warp < kMathWarps) {
       Ring::init_barriers(kStages, Loader::copying_threads(args), warp, kMathWarps);

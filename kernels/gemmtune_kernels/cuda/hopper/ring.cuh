@@ -19,11 +19,8 @@ class Ring {
   static DEVICE SharedAddress spare_barrier() { return ptx::shared_base() + 16 * kMaxStages; }
   // Its first phase ends with the previous kernel. Unlike the wait for that, it can be polled.
   static DEVICE SharedAddress start_barrier() { return spare_barrier() + 8; }
-  // What the barriers leave of their area holds three short lists, of a word for each lane.
-  template <class Word>
-  static DEVICE Word* spare_list(int list) {
-    return &ptx::shared<Word>(start_barrier() + 8 + list * kWarpThreads * sizeof(u32));
-  }
+  // The barriers leave room for a word for each lane of a warp.
+  static DEVICE SharedAddress spare_words() { return start_barrier() + 8; }
   static DEVICE SharedAddress reserved_area() { return ptx::shared_base() + kBarrierAreaBytes; }
 
   // A party may start at a later stage and skip stages, if `stride` divides their number.
@@ -72,14 +69,6 @@ class Ring {
   DEVICE void advance() {
     stage_ += stride_;
     if (stage_ >= stages_) stage_ -= stages_, ++lap_;
-  }
-
-  // Where this party will be after some turns, which make less than a lap.
-  DEVICE Ring ahead(int turns) const {
-    Ring later = *this;
-    later.stage_ += (turns - 1) * stride_;
-    later.advance();
-    return later;
   }
 
   DEVICE void skip(u32 steps) {

@@ -10,7 +10,7 @@ class LoadedRowScales {
   DEVICE LoadedRowScales(const GemmArgs& args, const Tile& tile, u32 warpgroup) {
     const auto tokens = tokens_of(args, tile);
     const auto token_scale = [&](int offset) {
-      if (!kScalesTokens || quantises(args)) return 1.0f;
+      if (!kScalesTokens) return 1.0f;
       const int row = max(min(tile.row + offset, tile.end_row - 1), 0);
       return *args.u.at(0, tokens.indices ? tokens.physical_row(row) : tile.group_start + row, 0);
     };

@@ -7,7 +7,7 @@ class BlockScales {
  public:
   static DEVICE bool in_line(const GemmArgs& args) {
     const bool aligned = (u64(args.u.ptr) | args.u.k_stride * sizeof(float)) % 16 == 0;
-    return kScalesTokens && !kGrouped && !quantises(args) && args.u.row_stride == 1 && aligned;
+    return kScalesTokens && !kGrouped && args.u.row_stride == 1 && aligned;
   }
 
   static DEVICE u32 copying_threads(const GemmArgs& args) {
@@ -17,7 +17,7 @@ class BlockScales {
   DEVICE BlockScales(const TensorMap&, const GemmArgs& args, const Tile& tile)
       : args_(args),
         first_token_(tile.group_start + tile.row),
-        tokens_(quantises(args) ? 0 : max(min(kTileM, tile.end_row - tile.row), 0)) {
+        tokens_(max(min(kTileM, tile.end_row - tile.row), 0)) {
     const int thread = loader_thread();
     if constexpr (kGathered) {
       const auto tokens = tokens_of(args, tile);

@@ -9,9 +9,6 @@
 #include "hopper/mainloop.cuh"
 #include "hopper/row_scales.cuh"
 #include "hopper/timeline.cuh"
-#if CAN_QUANTISE
-#include "hopper/token_quantiser.cuh"
-#endif
 
 constexpr int kSplitK = SPLIT_K, kTeams = TEAMS;
 constexpr bool kClustered = kSplitK > 1, kSplit = kSplitK * kTeams > 1;
@@ -28,7 +25,7 @@ constexpr int kInboxBytes = Inbox<kSplitK, kTeams>::kBytes;
 static_assert(kInboxBytes == INBOX_BYTES && kThreads == THREADS, "must match hopper_small.py");
 static_assert(kInboxReusesRing || kInboxBytes <= kReservedBytes);
 
-enum NamedBarrier { kBarriersReady = 1, kLocalPartsSent, kFirstTeamBarrier };
+enum NamedBarrier { kBarriersReady = 1, kLocalPartsSent };
 
 DEVICE bool find_tile(const GemmArgs& args, u32 warp, Tile& tile) {
   await_routing(args);
@@ -39,27 +36,13 @@ DEVICE bool find_tile(const GemmArgs& args, u32 warp, Tile& tile) {
   return has_tile;
 }
 
-DEVICE void multiply_part(const GemmArgs& args, const Tile& tile, KRange steps, u32 warp,
-                          Sums& sums) {
-  const u32 team = warp / kTileWarps, warpgroup = warp % kTileWarps / 4;
-  Ring ring(args.stages, kReservedBytes, team, kTeams);
-#if CAN_QUANTISE
-  if (quantises(args)) {
-    TokenQuantiser<kTeams> quantiser(args, tile, team, kFirstTeamBarrier);
-    return quantiser.multiply(ring, warpgroup, steps, sums);
-  }
-#endif
-  timeline::mark_first_byte(ring);
-  multiply_tile(ring, warpgroup, ceil_div(steps.size() - team, kTeams), tile, sums, [] {});
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     hopper_small(const __grid_constant__ TensorMap token_map,
                  const __grid_constant__ TensorMap weight_map,
                  const __grid_constant__ GemmArgs args) {
   const u32 warp = warp_index(), rank = blockIdx.x % kSplitK;
   timeline::mark(timeline::kEntry);
-  if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map, args);
+  if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map);
 
   // The barriers need no tile, so they are set up while the routing is awaited.
   const Inbox<kSplitK, kTeams> inbox(rank);
@@ -93,9 +76,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
 
   const u32 team = warp / kTileWarps, warpgroup = warp % kTileWarps / 4;
   const Epilogue epilogue(args, tile, tile.end_row);
+  Ring ring(args.stages, kReservedBytes, team, kTeams);
   const RowScales scales(args, tile, warpgroup);
+  timeline::mark_first_byte(ring);
   Sums sums;
-  multiply_part(args, tile, steps, warp, sums);
+  multiply_tile(ring, warpgroup, ceil_div(steps.size() - team, kTeams), tile, sums, [] {});
   scales.apply(sums);
   timeline::mark(timeline::kSummed);
 

@@ -1,9 +1,7 @@
 // Each token's experts' outputs, weighted and summed in fp32 in the order of its choices.
 // A thread sums RUN neighbouring columns.
-#include "halves.cuh"
+#include "ops/halves.cuh"
 #include "ptx/control.cuh"
-
-constexpr Element kHalf = Element(ELEMENT);
 
 // A row is 16-bit like the sum, or fp32 and read as twice as many halves.
 constexpr int kHalvesPerValue = Element(ROW_ELEMENT) == Element::kFp32 ? 2 : 1;

@@ -1,8 +1,10 @@
-// Runs of 16-bit floats, which are computed on as fp32.
+// Runs of 16-bit floats, which the ops compute on as fp32.
 #pragma once
 #include "ptx/convert.cuh"
 
-template <Element kHalf, int kCount>
+constexpr Element kHalf = Element(ELEMENT);
+
+template <int kCount>
 DEVICE Vector<float, kCount> widened(const Vector<u16, kCount>& halves) {
   Vector<float, kCount> values;
 #pragma unroll
