@@ -49,6 +49,8 @@ class Client(Session):
 
         The layer keeps the arrays alive and reads them in place. It copies only a weight that no
         kernel can read as it lies, such as a 4-bit one whose gate and up are concatenated.
+
+        Unless `pdl` is given, its kernel starts beside the previous one, but reads nothing yet.
         """
         options = Options(epilogue, gate_up, out_dtype, batch_invariant, allow_tf32, pdl)
         return prepare_layer(self._dispatcher, parameters_of(w, bias, channel_scale), options)

@@ -54,6 +54,8 @@ class FakeGpu:
         self.stream = 7
         self.capturing = False
         self.computes = True
+        self.can_sort = False
+        """What its kernels claim. They still compute from the offsets."""
         self.launches = []
         self.bindings = 0
         self.refused = set()
@@ -124,8 +126,11 @@ class _Kernel:
     def workspace_bytes(self):
         return min(self.spec.workspace_bytes, 1 << 16)
 
+    @property
+    def can_sort(self):
+        return self.gpu.can_sort
+
     mover = PreparedKernel.mover
-    can_sort = False
 
     def bind(self, operands, stream, workspace, pdl):
         self.gpu.bindings += 1

@@ -65,13 +65,13 @@ def guarded(array):
 
 def encode_tensor_map(tensor_map, operands, n=0):
     """Refuses what cuTensorMapEncodeTiled would. None stands for a map that is not used."""
-    if tensor_map is None:
+    if tensor_map is None or operands.m < tensor_map.least_m:
         return bytes(TENSOR_MAP.size)
     matrix = getattr(operands, tensor_map.operand)
     element_bytes, swizzle_bytes = tensor_map.element_bytes, tensor_map.swizzle_bytes
     stride_bytes = matrix.stride * element_bytes
     axes = [*tensor_map.axes, *[Axis(1, 1)] * (MAX_RANK - 1 - len(tensor_map.axes))]
-    box = (tensor_map.box_columns, *(axis.box for axis in axes))
+    box = (tensor_map.box_columns, *(axis.box_at(operands.m) for axis in axes))
     box_row_bytes = tensor_map.box_columns * element_bytes
     extents = (tensor_map.columns, *(axis.extent or operands.m for axis in axes))
     strides = [(axis.stride_rows or matrix.rows or n) * stride_bytes for axis in axes]

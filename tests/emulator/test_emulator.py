@@ -39,7 +39,9 @@ def errors_with(flaw):
     a, b = (guarded(random.integers(-4, 5, (rows, 56)).astype(bfloat16)) for rows in (100, 16))
     bias = np.arange(16, dtype=np.float32)
     d = guarded(np.zeros((128, 16), np.float32))
-    operands = SimpleNamespace(a=MatrixParam(a.ctypes.data, 56), b=MatrixParam(b.ctypes.data, 56))
+    operands = SimpleNamespace(
+        m=100, a=MatrixParam(a.ctypes.data, 56), b=MatrixParam(b.ctypes.data, 56)
+    )
     axes = {"a": Axis(100, 64), "b": Axis(16, 8)}
     maps = [TensorMap(operand, 2, 56, 64, (axis,), 128) for operand, axis in axes.items()]
     parameters = [encode_tensor_map(tensor_map, operands) for tensor_map in maps]

@@ -19,6 +19,7 @@ from tests.kernels.runtime.fake_driver import driver_folder, run_program
 PROGRAM = Path(__file__).with_name("launch.cpp")
 PROMOTION_OFFSET, L2_128B, L2_256B = 112, 2, 3
 """In the fake driver's tensor maps."""
+ARGUMENT_BYTES = 240
 
 
 def with_todays_l2_promotion(maps_hex):
@@ -30,11 +31,20 @@ def with_todays_l2_promotion(maps_hex):
     return maps.hex()
 
 
+def launches_of(program, bundle):
+    """The fake driver reports as many bytes of arguments as today's kernels take."""
+    workspace_bytes, *calls = run_program([program, bundle])
+    for call in calls:
+        if "args" in call:
+            call["args"] = call["args"][: 2 * ARGUMENT_BYTES]
+    return [workspace_bytes, *calls]
+
+
 def test_todays_header_launches_what_the_bundles_own_does(released):
     bundle, linking = released / "bundle", ("-L", driver_folder(), "-l:libcuda.so.1")
     then = build(PROGRAM, released / "then", *linking, include=bundle / "include")
     today = build(PROGRAM, released / "today", *linking)
-    workspace_bytes, *launches = run_program([then, bundle])
+    workspace_bytes, *launches = launches_of(then, bundle)
     assert len(launches) == 8
     launches = [each | {"maps": with_todays_l2_promotion(each["maps"])} for each in launches]
 
@@ -43,7 +53,7 @@ def test_todays_header_launches_what_the_bundles_own_does(released):
     expected = [workspace_bytes]
     for split, other_split, *rest in (launches[:4], launches[4:]):
         expected += [clear, split, clear, other_split, *rest]
-    assert run_program([today, bundle]) == expected
+    assert launches_of(today, bundle) == expected
 
 
 def dense(buffers, m, n, bias):

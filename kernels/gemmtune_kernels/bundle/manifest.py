@@ -143,7 +143,8 @@ def _weight_packing(problem: Problem) -> dict[str, Any]:
 
 
 def _tensor_map(form: TensorMap) -> dict[str, Any]:
-    return asdict(form) | {"axes": [axis._asdict() for axis in form.axes]}
+    axes = [a._asdict() | {"last_of": a.last_of and a.last_of._asdict()} for a in form.axes]
+    return asdict(form) | {"axes": axes}
 
 
 def _kernel(entry: Entry, image: bytes) -> dict[str, Any]:

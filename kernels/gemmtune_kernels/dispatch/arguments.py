@@ -37,6 +37,7 @@ class Options(NamedTuple):
     batch_invariant: bool = False
     allow_tf32: bool = False
     pdl: bool | None = False
+    """None stands for `Operands.sets_up_early`."""
 
     @property
     def activation(self) -> Activation:

@@ -88,25 +88,22 @@ class CallPlan:
     def mover(
         self, kernel: PreparedKernel, x: Array, parameters: Parameters, extras: Extras, out: Array
     ) -> CallMover:
-        weight, choices = as_weight(parameters.w), extras.choices
-        operands = self._operands(x, parameters, extras, out)
+        operands, choices = self._operands(x, parameters, extras, out), extras.choices
+        from_tokens = partial(self._from_tokens, kernel, operands, x, as_weight(parameters.w))
         if choices is None:
-            return self._from_tokens(kernel, operands, x, weight, self._pdl)
+            return from_tokens(self._pdl)
 
-        folds = choices.are_few and kernel.can_sort
-        if not choices.positions:  # The call before has sorted them, perhaps in its GEMM.
-            operands.choices = choices if folds else operands.choices
-            operands.routing_is_settled = folds or not choices.are_few
-            return self._from_tokens(kernel, operands, x, weight, self._pdl)
-        if folds and not isinstance(self.prologue, Reorderer):
-            operands.choices = choices
-            return self._from_tokens(kernel, operands, x, weight, self._pdl)
-
-        sort = partial(bind_sort, choices, operands.a.offsets, operands.a.indices, self.ordinal)
-        move = self._from_tokens(kernel, operands, x, weight, _STARTS_BEHIND_PROLOGUE)
-        return lambda x_at, out_at, scratch, stream: _in_turn(
-            sort(stream, self._pdl or self._sets_up_early), move(x_at, out_at, scratch, stream)
-        )
+        must_sort = bool(choices.positions)
+        prologue_needs_offsets = must_sort and isinstance(self.prologue, Reorderer)
+        if choices.are_few and kernel.can_sort and not prologue_needs_offsets:
+            operands.choices, operands.routing_is_settled = choices, not must_sort
+        elif must_sort:
+            sort = partial(bind_sort, choices, operands.a.offsets, operands.a.indices, self.ordinal)
+            pdl = self._pdl or self._sets_up_early
+            return _after_sorting(partial(sort, pdl=pdl), from_tokens(_STARTS_BEHIND_PROLOGUE))
+        else:
+            operands.routing_is_settled = not choices.are_few  # The last GEMM may have sorted few.
+        return from_tokens(self._pdl)
 
     def _operands(self, x: Array, parameters: Parameters, extras: Extras, out: Array) -> Operands:
         weight = as_weight(parameters.w)
@@ -149,6 +146,10 @@ class CallPlan:
     @staticmethod
     def _at(array: Array | None) -> int:
         return 0 if array is None else framework_of(array).address(array)
+
+
+def _after_sorting(sort: Callable[[int], BoundLaunch], move: CallMover) -> CallMover:
+    return lambda x, out, scratch, stream: _in_turn(sort(stream), move(x, out, scratch, stream))
 
 
 def _after_quantising(

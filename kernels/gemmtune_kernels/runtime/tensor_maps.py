@@ -21,7 +21,7 @@ def encoder(form: TensorMap, m: int, stride: int, group_rows: int) -> Encoder:
     row_bytes = stride * form.element_bytes
     extents = [form.columns, *(axis.extent or m for axis in form.axes)]
     strides = [(axis.stride_rows or group_rows) * row_bytes for axis in form.axes]
-    box = [form.box_columns, *(axis.box for axis in form.axes)]
+    box = [form.box_columns, *(axis.box_at(m) for axis in form.axes)]
     swizzle = f"{form.swizzle_bytes}B" if form.swizzle_bytes else "NONE"
     bits = 8 * form.element_bytes
     data_type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{bits}")

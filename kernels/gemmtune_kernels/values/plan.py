@@ -7,6 +7,8 @@ maps, in order, and then one `GemmArgs` (see `arguments.py`).
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from gemmtune_kernels.values.rounding import ceil_div, round_up
+
 COUNTER_BYTES = 1 << 16
 """A split's workspace begins with its counters. A kernel relies on nothing that it finds there."""
 
@@ -40,6 +42,18 @@ class Grid:
         return min(self.token_tiles(m) * self.blocks_per_token_tile, self.max_blocks)
 
 
+class RowTiles(NamedTuple):
+    """How m rows are shared among tiles, as in `cuda/scheduler.cuh`."""
+
+    most_rows: int
+    row_step: int
+    """Each tile but the last has the least multiple of this that will do."""
+
+    def rows_of_last(self, m: int) -> int:
+        tiles = ceil_div(m, self.most_rows)
+        return m - (tiles - 1) * round_up(ceil_div(m, tiles), self.row_step)
+
+
 class Axis(NamedTuple):
     """One of a tensor map's outer dimensions."""
 
@@ -48,6 +62,11 @@ class Axis(NamedTuple):
     box: int
     stride_rows: int | None = 1
     """In rows of the operand. None steps from one group of stacked weights to the next."""
+    last_of: RowTiles | None = None
+    """If given, the box is only as long as the last one of these tiles needs."""
+
+    def box_at(self, m: int) -> int:
+        return (self.last_of.rows_of_last(m) - 1) % self.box + 1 if self.last_of else self.box
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +84,8 @@ class TensorMap:
     axes: tuple[Axis, ...]
     """Up to four, innermost first."""
     swizzle_bytes: int
+    least_m: int = 1
+    """With fewer rows the kernel never reads the map."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

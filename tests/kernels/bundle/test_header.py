@@ -28,11 +28,12 @@ H100 = CATALOGUE["h100"]
 EXAMPLE = ROOT / "docs/examples/launch_bundle.cpp"
 DENSE = Problem(16, 4096, 4096)
 SPLIT = Problem(256, 1024, 4096, bias=True, reads_c=True)
+NARROWING = Problem(512, 1024, 4096, "w4a16")
 GATHERED = Problem(16, 1024, 4096, "w4a16", groups=4, a_striding="indexed")
 SCALED = Problem(16, 1024, 4096, "fp8", channel_scale=True)
 EXPERTS = Problem(16, 1024, 4096, groups=4, activation="gated_silu", gate_up="concatenated")
 FAMILY_OF = dict.fromkeys((DENSE, GATHERED, SCALED, EXPERTS), "hopper_small")
-FAMILY_OF[SPLIT] = "hopper_persistent"
+FAMILY_OF |= dict.fromkeys((SPLIT, NARROWING), "hopper_persistent")
 
 
 def operands_for(problem, m):
@@ -79,7 +80,8 @@ def launch_both_ways(shim, folder):
     bundle = open_bundle(shim, folder)
     for listed in json.loads(Path(folder, "manifest.json").read_text())["problems"]:
         (kernel,) = listed["kernels"]
-        for m, pdl in ((1, False), (13, True), (kernel["last_m"], False)):
+        last_m = kernel["last_m"]
+        for m, pdl in ((1, False), (13, True), (last_m * 2 // 3, False), (last_m, False)):
             problem = Problem.from_key(listed["key"], m)
             operands = operands_for(problem, m)
             prepared = backends.load(LaunchSpec.from_dict(kernel["spec"]), problem)
@@ -89,7 +91,7 @@ def launch_both_ways(shim, folder):
 
 def test_the_driver_cannot_tell_the_header_from_python(shim, folder):
     launches = run(launch_both_ways, shim, folder)
-    assert len(launches) == 2 * 3 * len(FAMILY_OF)
+    assert len(launches) == 2 * 4 * len(FAMILY_OF)
     assert launches[1::2] == launches[::2]
     maps = [each for launch in launches for each in tensor_maps(launch) if each]
     assert {len(each.extents) for each in maps} == {2, 5}

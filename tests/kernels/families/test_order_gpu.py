@@ -86,6 +86,31 @@ def test_a_chain_of_dependent_launches_reads_only_finished_outputs(m, dtype):
         assert (chain(kernel, pdl=True) == chain(kernel, pdl=False)).all(), kernel.spec
 
 
+@pytest.mark.parametrize("m", [8, 256])
+def test_a_launch_that_only_sets_up_early_sees_the_weights_that_were_just_written(m):
+    import cupy
+
+    problem = Problem(m, 2048, 2048)
+    trial, maker = Trial(problem), Trial(problem.with_m(problem.n))
+    writer = unlike_kernels(maker.problem)[0]
+    operands = replace(trial.operands(), b=maker.operands().d)
+
+    def product(kernel, sets_up_early):
+        maker.d.poison()
+        workspace = cupy.empty(max(kernel.workspace_bytes, writer.workspace_bytes), "uint8")
+        with cupy.cuda.Stream() as stream:
+            stream.begin_capture()
+            writer.launch(maker.operands(), stream.ptr, workspace.data.ptr)
+            early = replace(operands, sets_up_early=sets_up_early)
+            kernel.launch(early, stream.ptr, workspace.data.ptr)
+            graph = stream.end_capture()
+            graph.launch()
+            return trial.d.matrix().get()
+
+    for kernel in unlike_kernels(problem):
+        assert (product(kernel, True) == product(kernel, False)).all(), kernel.spec
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "w4a16"])
 @pytest.mark.parametrize("m", [8, 256])
 def test_a_launch_whose_routing_is_settled_sees_the_newest(m, dtype):

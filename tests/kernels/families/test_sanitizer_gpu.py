@@ -4,11 +4,12 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
-from gemmtune import quantise_activations
+from gemmtune import Context, Limits, Problem, quantise_activations
 from gemmtune_kernels import backends
 from gemmtune_kernels.backends.families import FAMILIES
 from gemmtune_kernels.dispatch import routing
@@ -18,6 +19,7 @@ from gemmtune_kernels.runtime.compiler import compile_later
 from gemmtune_kernels.runtime.devices import gpu_info
 from gemmtune_kernels.values.dtypes import Element
 from gemmtune_kernels.values.layout import Scaling
+from gemmtune_kernels.verify.trial import Trial
 from tests.kernels.families.sweep import random_case, runs_on
 from tests.kernels.launching import launch
 
@@ -29,6 +31,8 @@ each_tool = pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 
 BY_NAME = {family.family: family for family in FAMILIES}
 CASES_PER_FAMILY = 8
+SORTING = Problem(24, 192, 1024, "w4a16", groups=9, a_striding="indexed")
+SMALL = Limits(families=("hopper_small",))
 STRIDINGS = (
     {},
     {"groups": 3, "a_striding": "indexed", "b_striding": "blocked"},
@@ -84,6 +88,15 @@ def test_the_sanitizer_finds_nothing_in_the_kernels_round_a_gemm(tool):
     assert "launched" in run.stdout
 
 
+@each_tool
+@pytest.mark.hopper
+def test_the_sanitizer_finds_nothing_in_a_gemm_that_sorts(tool):
+    context = Context(gpu_info().device_class, SORTING)
+    run = sanitize(tool, [context.plan(context.estimate(SMALL)).source], "launch_sorting")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "launched" in run.stdout
+
+
 def test_the_sanitizer_does_watch_our_kernels():
     case = next(small_cases("portable", gpu_info().device_class))
     run = sanitize("memcheck", [case.context.plan(case.spec).source], "launch_overrun")
@@ -112,6 +125,16 @@ def launch_companions():
         for scaling in Scaling:
             quantise_activations(x, scaling)
     cupy.cuda.runtime.deviceSynchronize()
+    print("launched")
+
+
+def launch_sorting():
+    kernel = backends.load(Context(gpu_info().device_class, SORTING).estimate(SMALL), SORTING)
+    assert kernel.can_sort
+    trial = Trial(SORTING, top_k=4)
+    rows = routing.unsorted(CUPY.module.asarray([[2, -1, 8, 9]] * 6), SORTING.groups)
+    launch(kernel, replace(trial.operands(), choices=rows.choices))
+    assert trial.offsets.tolist() == [0, 0, 0, 6, 6, 6, 6, 6, 6, 12]
     print("launched")
 
 

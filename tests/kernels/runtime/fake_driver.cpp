@@ -12,7 +12,7 @@
 namespace {
 
 constexpr unsigned long long kMapTag = 0x70616D726F736E65;
-constexpr int kGemmArgsBytes = 240;
+constexpr int kGemmArgsBytes = 288;
 thread_local int context_depth = 0;
 
 struct Loaded {

@@ -1,9 +1,9 @@
 """What the Hopper families have in common. It mirrors `cuda/hopper/geometry.cuh`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gemmtune_kernels.backends.families.cost import Work, token_tiles
 from gemmtune_kernels.backends.families.kernel import (
@@ -22,7 +22,7 @@ from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.values.device import DeviceClass
 from gemmtune_kernels.values.dtypes import Element
 from gemmtune_kernels.values.layout import GATE_INTERLEAVE, Striding
-from gemmtune_kernels.values.plan import Axis, KernelSource, TensorMap
+from gemmtune_kernels.values.plan import Axis, KernelSource, RowTiles, TensorMap
 from gemmtune_kernels.values.rounding import ceil_div
 
 STRIP_ROWS = 64
@@ -162,18 +162,9 @@ class HopperKernel(Kernel):
             parts_weight_readers=along_n > 1 and problem.m > self.tile_m * max(problem.groups, 1),
         )
 
-    def operand_maps(self, problem: Problem) -> tuple[TensorMap | None, TensorMap | None]:
-        along_n = self.multicast.along_n
-        size, k, span = problem.a_dtype.bits // 8, problem.k, _SLAB_ROW_BYTES
-        tokens = TensorMap("a", size, k, span // size, (Axis(None, self.tile_m // along_n),), span)
-        size = max(self.weight_bits // 8, 1)
-        weights = TensorMap("b", size, k, span // size, self._weight_axes(problem), span)
-        return (
-            None if copies_tokens(problem) else tokens,
-            None
-            if self.copies_weights(problem) or not mainloop_of(problem).reads_rows
-            else weights,
-        )
+    def operand_maps(self, problem: Problem) -> tuple[TensorMap | None, ...]:
+        """As `OperandMaps` in `cuda/hopper/sources.cuh` lists them."""
+        return *self._token_maps(problem), self._weight_map(problem)
 
     def source(self, problem: Problem, **more_defines: int) -> KernelSource:
         along_m, along_n = self.multicast
@@ -184,9 +175,7 @@ class HopperKernel(Kernel):
             preloads_row_scales=True,
             token_bits=problem.a_dtype.bits,
             integer_sums=problem.a_dtype is Element.I8,
-            least_width=widths[-1],
-            width_step=-widths.step,
-            **{f"wgmma_n{i}": widths[i % len(widths)] for i in range(_MOST_WIDTHS)},
+            **{f"wgmma_n{i}": widths[min(i, len(widths) - 1)] for i in range(_MOST_WIDTHS)},
             cluster_m=along_m,
             cluster_n=along_n,
             copy_threads=self.copy_threads(problem),
@@ -220,6 +209,24 @@ class HopperKernel(Kernel):
         rows = problem.m / max(token_tiles(problem, self.tile_m), 1)
         return min((each for each in self.mma_widths(problem) if each >= rows), default=self.mma_n)
 
+    def _token_maps(self, problem: Problem) -> tuple[TensorMap | None, TensorMap | None]:
+        if copies_tokens(problem):
+            return None, None
+        along_m, along_n = self.multicast
+        rows = Axis(None, self.tile_m // along_n)
+        whole = _slab_map("a", problem.a_dtype.bits // 8, problem.k, (rows,))
+        if problem.groups:
+            return whole, None
+        most_rows, widths = self.tile_m * along_m, self.mma_widths(problem)
+        tiles = RowTiles(most_rows, -widths.step if len(widths) > 1 else most_rows)
+        last = replace(whole, axes=(rows._replace(last_of=tiles),))
+        return replace(whole, least_m=rows.box + 1), last
+
+    def _weight_map(self, problem: Problem) -> TensorMap | None:
+        if self.copies_weights(problem) or not mainloop_of(problem).reads_rows:
+            return None
+        return _slab_map("b", self.weight_bits // 8, problem.k, self._weight_axes(problem))
+
     def _weight_axes(self, problem: Problem) -> tuple[Axis, ...]:
         """As `BoxSource` in `cuda/hopper/sources.cuh` addresses them."""
         groups = (Axis(problem.groups, 1, stride_rows=None),) if problem.groups else ()
@@ -235,6 +242,13 @@ class HopperKernel(Kernel):
 
     def _weight_bytes(self, problem: Problem) -> int:
         return mainloop_of(problem).weight_bytes(problem, self.tile_n, self.tile_k)
+
+
+def _slab_map(
+    operand: Literal["a", "b"], element_bytes: int, k: int, axes: tuple[Axis, ...]
+) -> TensorMap:
+    box_columns = _SLAB_ROW_BYTES // element_bytes
+    return TensorMap(operand, element_bytes, k, box_columns, axes, _SLAB_ROW_BYTES)
 
 
 def copies_tokens(problem: Problem) -> bool:

@@ -25,7 +25,7 @@ class PlannedKernel(PreparedKernel):
         for place, form in enumerate(self.plan.tensor_maps):
             if form and form.operand == "b":
                 maps[place] = self._context.run(self._encoder(form, operands), operands.b.address)
-            elif form:
+            elif form and operands.m >= form.least_m:
                 moving_maps.append((place, self._encoder(form, operands), form.operand == "a"))
 
         def move(a: int, u: int, d: int, workspace: int, stream: int) -> BoundLaunch:

@@ -19,7 +19,7 @@ constexpr int kStrips = (kTransposed ? kTileN : kTileM) / kStripRows / kTileWarp
 static_assert(kMmaN == (kTransposed ? kTileM : kTileN));
 
 // A transposed tile that lacks tokens may be multiplied by a narrower wgmma.
-constexpr int kLeastWidth = LEAST_WIDTH, kWidthStep = WIDTH_STEP;
+constexpr int kLeastWidth = WGMMA_N3, kWidthStep = WGMMA_N0 - WGMMA_N1;
 constexpr bool kNarrows = kLeastWidth < kMmaN;
 static_assert(kTransposed || !kNarrows);
 

@@ -10,9 +10,11 @@ using WeightSource = Either<kInBlobs, WeightBlobs, DenseWeightSource>;
 using TokenSource = Either<kCopiesTokens, CopiedTokens, TokenBoxes>;
 using ScaleSource = Either<kBlockScaled, BlockScales, Source>;
 
-DEVICE void prefetch_maps(const TensorMap& token_map, const TensorMap& weight_map) {
-  if (!kInBlobs && !kCopiesWeights) ptx::prefetch_map(weight_map);
-  if (!kCopiesTokens) ptx::prefetch_map(token_map);
+DEVICE void prefetch_maps(const OperandMaps& maps, int m) {
+  if (!kInBlobs && !kCopiesWeights) ptx::prefetch_map(maps.weights);
+  if (kCopiesTokens) return;
+  if (!kGrouped) ptx::prefetch_map(maps.last_tokens);
+  if (kGrouped || m > kTileM / kClusterN) ptx::prefetch_map(maps.tokens);
 }
 
 // Returns once the routing may be read.
@@ -28,11 +30,10 @@ DEVICE void await_routing(const GemmArgs& args) {
 // All `kLoaderThreads` make one of these for each tile.
 class Loader {
  public:
-  DEVICE Loader(const TensorMap& token_map, const TensorMap& weight_map, const GemmArgs& args,
-                const Tile& tile)
-      : weights_(weight_map, args, tile),
-        tokens_(token_map, args, tile),
-        scales_(token_map, args, tile),
+  DEVICE Loader(const OperandMaps& maps, const GemmArgs& args, const Tile& tile)
+      : weights_(maps, args, tile),
+        tokens_(maps, args, tile),
+        scales_(maps, args, tile),
         bytes_(weights_.requested_bytes() + tokens_.requested_bytes() + scales_.requested_bytes()),
         drives_tma_(kCopyThreads == 0 || warp_index() % 4 == kLoaderThreads / kWarpThreads - 1),
         copies_(loader_thread() < copying_threads(args)) {}

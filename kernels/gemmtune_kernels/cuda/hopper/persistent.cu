@@ -27,12 +27,11 @@ constexpr int kFirstTurnBarrier = 1;
 constexpr int kClaimingWarp = kThreads / kWarpThreads - 1;
 static_assert(kGrouped || kLoaderThreads < kWarpgroupThreads);
 
-DEVICE void load_tiles(const TensorMap& token_map, const TensorMap& weight_map,
-                       const GemmArgs& args, TileQueue queue, WorkItem item) {
+DEVICE void load_tiles(const OperandMaps& maps, const GemmArgs& args, TileQueue queue, WorkItem item) {
   Ring ring(kStages, kStagingBytes);
-  int first_unopened = Loader(token_map, weight_map, args, item.tile).start(ring, item.steps, args);
+  int first_unopened = Loader(maps, args, item.tile).start(ring, item.steps, args);
   do {
-    Loader(token_map, weight_map, args, item.tile).load(ring, item.steps, first_unopened);
+    Loader(maps, args, item.tile).load(ring, item.steps, first_unopened);
     first_unopened = 0;
   } while (queue.pop(item));
   Loader::finish();
@@ -92,12 +91,14 @@ DEVICE void multiply_tiles(const TensorMap& out_map, const GemmArgs& args, TileQ
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hopper_persistent(const __grid_constant__ TensorMap token_map,
+                      const __grid_constant__ TensorMap last_token_map,
                       const __grid_constant__ TensorMap weight_map,
                       const __grid_constant__ TensorMap out_map,
                       const __grid_constant__ GemmArgs args) {
+  const OperandMaps maps = {token_map, last_token_map, weight_map};
   const u32 warp = warp_index();
   if (ptx::elect_one()) {
-    if (warp == kMathWarps) prefetch_maps(token_map, weight_map);
+    if (warp == kMathWarps) prefetch_maps(maps, args.m);
     if (warp == kMathWarps + 1 && kStagingBytes) ptx::prefetch_map(out_map);
     if (warp < kMathWarps) {
       Ring::init_barriers(kStages, Loader::copying_threads(args), warp, kMathWarps);
@@ -119,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (warp >= kMathWarps) {
     ptx::shrink_registers<kLoaderRegisters>();
     if (warp < kMathWarps + kLoaderThreads / kWarpThreads) {
-      load_tiles(token_map, weight_map, args, queue, first);
+      load_tiles(maps, args, queue, first);
     } else if (warp == kClaimingWarp && !kGrouped) {
       claim_counters(args, queue);
     }

@@ -14,7 +14,7 @@ class BlockScales {
     return in_line(args) ? kWeightScales : kCopyThreads;
   }
 
-  DEVICE BlockScales(const TensorMap&, const GemmArgs& args, const Tile& tile)
+  DEVICE BlockScales(const OperandMaps&, const GemmArgs& args, const Tile& tile)
       : args_(args),
         first_token_(tile.group_start + tile.row),
         tokens_(max(min(kTileM, tile.end_row - tile.row), 0)) {

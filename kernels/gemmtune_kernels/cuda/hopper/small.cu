@@ -38,11 +38,13 @@ DEVICE bool find_tile(const GemmArgs& args, u32 warp, Tile& tile) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
     hopper_small(const __grid_constant__ TensorMap token_map,
+                 const __grid_constant__ TensorMap last_token_map,
                  const __grid_constant__ TensorMap weight_map,
                  const __grid_constant__ GemmArgs args) {
+  const OperandMaps maps = {token_map, last_token_map, weight_map};
   const u32 warp = warp_index(), rank = blockIdx.x % kSplitK;
   timeline::mark(timeline::kEntry);
-  if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(token_map, weight_map);
+  if (warp == kMathWarps && ptx::elect_one()) prefetch_maps(maps, args.m);
 
   // The barriers need no tile, so they are set up while the routing is awaited.
   const Inbox<kSplitK, kTeams> inbox(rank);
@@ -58,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, MIN_RESIDENT_BLOCKS)
 
   if (warp >= kMathWarps) {
     Ring ring(args.stages, kReservedBytes);
-    const Loader loader(token_map, weight_map, args, tile);
+    const Loader loader(maps, args, tile);
     ptx::named_sync(kBarriersReady, kThreads);
     if (kClustered && !kInboxReusesRing) ptx::cluster_arrive();
     loader.load(ring, steps, loader.start(ring, steps, args));

@@ -23,9 +23,15 @@ DEVICE ptx::L2Policy weight_policy(const Tile& tile) {
   return read_once ? ptx::L2Policy::kEvictFirst : ptx::L2Policy::kNormal;
 }
 
+// TMA takes far longer over a row that is out of bounds than over one that it reads. So without
+// groups the last box of tokens has a map of its own, whose box ends where they do.
+struct OperandMaps {
+  const TensorMap &tokens, &last_tokens, &weights;
+};
+
 struct Source {
   DEVICE Source() {}
-  DEVICE Source(const TensorMap&, const GemmArgs&, const Tile&) {}
+  DEVICE Source(const OperandMaps&, const GemmArgs&, const Tile&) {}
   DEVICE int requested_bytes() const { return 0; }
   DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {}
   DEVICE void copy(SharedAddress target, int step) const {}
@@ -46,12 +52,12 @@ struct BoxSource : Source {
   static_assert(kShareRows % kRowsPerIndex == 0, "a share must be whole runs of gate and up");
   static constexpr int kRowAxis = kInterleaves ? 3 : 1, kRank = kRowAxis + 1 + kStacked;
 
-  const TensorMap& map;
+  const TensorMap* map;
   int share_start, row, group;
   ptx::L2Policy policy;
 
   DEVICE BoxSource(const TensorMap& map, int first_row, int group, ptx::L2Policy policy)
-      : map(map),
+      : map(&map),
         share_start(kSharers > 1 ? ptx::cluster_rank() * kShareRows : 0),
         row(first_row + share_start),
         group(group),
@@ -67,22 +73,34 @@ struct BoxSource : Source {
       corner[kRowAxis] = u32(row) / kRowsPerIndex;
       if constexpr (kStacked) corner[kRank - 1] = group;
       if constexpr (kSharers > 1) {
-        ptx::multicast_box(share, map, corner, barrier, policy, (1 << kSharers) - 1);
+        ptx::multicast_box(share, *map, corner, barrier, policy, (1 << kSharers) - 1);
       } else {
-        ptx::load_box(share, map, corner, barrier, policy);
+        ptx::load_box(share, *map, corner, barrier, policy);
       }
     }
   }
 };
 
 struct TokenBoxes : BoxSource<kTypeA, kTileM, kClusterN> {
-  DEVICE TokenBoxes(const TensorMap& map, const GemmArgs&, const Tile& tile)
-      : BoxSource(map, tile.group_start + tile.row, 0, ptx::L2Policy::kNormal) {}
+  int tile_rows = kTileM;
+
+  DEVICE TokenBoxes(const OperandMaps& maps, const GemmArgs& args, const Tile& tile)
+      : BoxSource(maps.tokens, tile.group_start + tile.row, 0, ptx::L2Policy::kNormal) {
+    if (kGrouped) return;
+    tile_rows = max(min(args.m - tile.row, kTileM), 0);
+    if (args.m - row <= kShareRows) map = &maps.last_tokens;
+  }
+
+  DEVICE int requested_bytes() const { return kSlabs * tile_rows * kSlabRowBytes; }
+
+  DEVICE void request(SharedAddress target, int step, SharedAddress barrier) const {
+    if (kMulticastBlocks == 1 || share_start < tile_rows) BoxSource::request(target, step, barrier);
+  }
 };
 
 struct WeightBoxes : BoxSource<kTypeB, kTileN, kClusterM, kConcatenated, kGrouped> {
-  DEVICE WeightBoxes(const TensorMap& map, const GemmArgs&, const Tile& tile)
-      : BoxSource(map, tile.column, tile.group, weight_policy(tile)) {}
+  DEVICE WeightBoxes(const OperandMaps& maps, const GemmArgs&, const Tile& tile)
+      : BoxSource(maps.weights, tile.column, tile.group, weight_policy(tile)) {}
 };
 
 // Rows found through `resolve`, copied into the layout that TMA would give. Rows past the end
@@ -141,12 +159,12 @@ struct CopiedSource : Source {
 
 struct CopiedTokens
     : CopiedSource<kTypeA, kTileM, kTokenThreads, kStridingA == Striding::kIndexed> {
-  DEVICE CopiedTokens(const TensorMap&, const GemmArgs& args, const Tile& tile)
+  DEVICE CopiedTokens(const OperandMaps&, const GemmArgs& args, const Tile& tile)
       : CopiedSource(tokens_of(args, tile), tile.row, tile.end_row, args.k) {}
 };
 
 struct CopiedWeights : CopiedSource<kTypeB, kTileN, kWarpgroupThreads, false, kConcatenated> {
-  DEVICE CopiedWeights(const TensorMap&, const GemmArgs& args, const Tile& tile)
+  DEVICE CopiedWeights(const OperandMaps&, const GemmArgs& args, const Tile& tile)
       : CopiedSource({args.weights(tile.group).base}, tile.column, args.n, args.k) {}
 };
 
@@ -158,7 +176,7 @@ struct WeightBlobs : Source {
   const char* strips[kTileStrips > 0 ? kTileStrips : 1];
   ptx::L2Policy policy;
 
-  DEVICE WeightBlobs(const TensorMap&, const GemmArgs& args, const Tile& tile)
+  DEVICE WeightBlobs(const OperandMaps&, const GemmArgs& args, const Tile& tile)
       : policy(weight_policy(tile)) {
     const char* base = args.weights(tile.group, Blob::matrix_bytes(args.n, args.k)).base.ptr;
 #pragma unroll

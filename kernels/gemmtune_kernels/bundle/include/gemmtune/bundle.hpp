@@ -155,7 +155,7 @@ class Bundle {
     std::size_t count = 0;
     for (const auto& map : plan.tensor_maps) {
       maps[count] = {};
-      if (map) {
+      if (map && call.m >= map->least_m) {
         const auto tiling = detail::tiling_of(*map, call, problem.requirements.group_rows(call));
         const CUresult result = detail::recall_or_encode_map(tiling, &maps[count]);
         if (result) return driver_failure(result, "encoding a tensor map");

@@ -57,21 +57,41 @@ inline std::optional<std::int64_t> optional_integer(const Json& json) {
   return json.is_null() ? std::nullopt : std::optional(json.get<std::int64_t>());
 }
 
+// How m rows are shared among tiles.
+struct RowTiles {
+  std::int64_t most_rows, row_step;
+
+  std::int64_t rows_of_last(std::int64_t m) const {
+    const std::int64_t tiles = (m + most_rows - 1) / most_rows;
+    return m - (tiles - 1) * ((m - 1) / (tiles * row_step) + 1) * row_step;
+  }
+};
+
 // One of a tensor map's outer dimensions.
 struct Axis {
   std::optional<std::int64_t> extent;       // Or else m.
   std::optional<std::int64_t> stride_rows;  // Or else from one group of weights to the next.
   std::int64_t box;
+  std::optional<RowTiles> last_of;  // If given, the box is only as long as the last tile needs.
 
   explicit Axis(const Json& json)
       : extent(optional_integer(json.at("extent"))),
         stride_rows(optional_integer(json.at("stride_rows"))),
-        box(json.at("box")) {}
+        box(json.at("box")) {
+    if (const Json tiles = json.value("last_of", Json()); !tiles.is_null()) {
+      last_of = RowTiles{tiles.at("most_rows"), tiles.at("row_step")};
+    }
+  }
+
+  std::int64_t box_at(std::int64_t m) const {
+    return last_of ? (last_of->rows_of_last(m) - 1) % box + 1 : box;
+  }
 };
 
 struct TensorMapPlan {
   Matrix Call::*matrix;
   std::int64_t element_bytes, columns, box_columns, swizzle_bytes;
+  std::int64_t least_m;  // With fewer rows the kernel never reads the map.
   std::vector<Axis> axes;
 
   explicit TensorMapPlan(const Json& json)
@@ -79,7 +99,8 @@ struct TensorMapPlan {
         element_bytes(json.at("element_bytes")),
         columns(json.at("columns")),
         box_columns(json.at("box_columns")),
-        swizzle_bytes(json.at("swizzle_bytes")) {
+        swizzle_bytes(json.at("swizzle_bytes")),
+        least_m(json.value("least_m", 1)) {
     for (const Json& axis : json.at("axes")) axes.emplace_back(axis);
     if (axes.size() >= kMaxRank) throw std::invalid_argument("a tensor map has too many axes");
   }

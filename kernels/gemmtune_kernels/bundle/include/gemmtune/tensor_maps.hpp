@@ -31,7 +31,7 @@ inline Tiling tiling_of(const TensorMapPlan& plan, const Call& call, std::int64_
   for (const Axis& axis : plan.axes) {
     tiling.strides_bytes[tiling.rank - 1] = axis.stride_rows.value_or(group_rows) * row_bytes;
     tiling.extents[tiling.rank] = axis.extent.value_or(call.m);
-    tiling.box[tiling.rank++] = cuuint32_t(axis.box);
+    tiling.box[tiling.rank++] = cuuint32_t(axis.box_at(call.m));
   }
   return tiling;
 }
