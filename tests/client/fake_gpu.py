@@ -14,7 +14,7 @@ import torch
 
 from gemmtune_kernels import backends
 from gemmtune_kernels.backends.prepared import PreparedKernel
-from gemmtune_kernels.dispatch import weight_table
+from gemmtune_kernels.dispatch import routing, weight_table
 from gemmtune_kernels.planning.context import Context
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.runtime import arrays, devices, driver
@@ -55,8 +55,9 @@ class FakeGpu:
         self.capturing = False
         self.computes = True
         self.can_sort = False
-        """What its kernels claim. They still compute from the offsets."""
         self.launches = []
+        self.starts = []
+        """Of every launch: its kernel, and how soon it may start."""
         self.bindings = 0
         self.refused = set()
         """Specs that `prepare` cannot use."""
@@ -80,7 +81,7 @@ class FakeGpu:
             (backends, "compile_later", self._compile_later),
             (AuxiliaryKernel, "is_loaded", lambda kernel, ordinal: kernel.source in self._loaded),
             (AuxiliaryKernel, "load", lambda kernel, ordinal: self._loaded.add(kernel.source)),
-            (AuxiliaryKernel, "bind", emulator.bind_auxiliary),
+            (AuxiliaryKernel, "bind", lambda *what, pdl: self._bind_auxiliary(*what, pdl=pdl)),
             (weight_table, "_upload", lambda to, data, *_: ctypes.memmove(to, data, len(data))),
             (torch_framework, "view", staticmethod(_view)),
             (torch_framework, "stream", lambda _, ordinal: self.stream),
@@ -93,6 +94,11 @@ class FakeGpu:
         for future in self._compiling.values():
             if not future.done():
                 future.set_exception(error) if error else future.set_result(None)
+
+    def _bind_auxiliary(self, kernel, *what, pdl):
+        launch = emulator.bind_auxiliary(kernel, *what, pdl)
+        name = kernel.source.symbol.partition("_")[0]
+        return lambda: (self.starts.append(name + " early" * pdl), launch())
 
     def _source(self, spec, problem):
         is_library = spec.family == "cublaslt"
@@ -139,11 +145,23 @@ class _Kernel:
             self.gpu.launches.append(
                 Launch(self.spec, self.problem, operands, stream, pdl, workspace)
             )
+            self.gpu.starts.append(_start_of(operands, pdl))
+            if operands.choices.positions:
+                rows = (operands.a.offsets, operands.a.indices)
+                routing.bind_sort(operands.choices, *rows, 0, stream, False)()
+                self.gpu.starts.pop()
             ctypes.memset(workspace, 0xFF, self.workspace_bytes)
             if self.gpu.computes:
                 _multiply(self.problem, operands)
 
         return launch
+
+
+def _start_of(operands, pdl):
+    start = " sets up" * operands.sets_up_early
+    if pdl:
+        start = " with its routing" if operands.routing_is_settled else " early"
+    return "sorting " * bool(operands.choices.ids) + "GEMM" + start
 
 
 def _view(tensor):

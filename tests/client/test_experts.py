@@ -1,5 +1,4 @@
 from itertools import accumulate, pairwise
-from unittest.mock import patch
 
 import pytest
 
@@ -333,32 +332,6 @@ def test_a_few_tokens_have_the_bits_that_they_have_among_many(client, quantise):
     many = experts(x, ids, shares)
     for tokens in (1, 5, 16):
         assert torch.equal(experts(x[:tokens], ids[:tokens], shares[:tokens]), many[:tokens])
-
-
-@pytest.mark.parametrize(
-    ("quantise", "tokens", "can_sort", "starts"),
-    [
-        (lambda w: w, 16, True, ["after the last, and sorts", "with its routing, and sorts"]),
-        (lambda w: w, 16, False, ["early", "early"]),
-        (lambda w: w, 17, True, ["early", "with its routing"]),
-        (fp8, 16, True, ["early, and sorts", "with its routing, and sorts"]),
-        (fp8, 17, True, ["with its routing", "with its routing"]),
-    ],
-)
-def test_a_gemm_reads_early_only_a_routing_that_is_older_than_the_last_launch(
-    fake_gpu, quantise, tokens, can_sort, starts
-):
-    def start_of(launch):
-        settled, sorts = launch.operands.routing_is_settled, launch.operands.choices.ids
-        start = ("with its routing" if settled else "early") if launch.pdl else "after the last"
-        return start + ", and sorts" * bool(sorts)
-
-    layer, (ids, shares) = Layer(quantise), choices(tokens)
-    fake_gpu.can_sort, fake_gpu.computes = can_sort, False
-    experts = frozen_client().prepare_experts(layer.gate_up, layer.down, pdl=False)
-    with patch("gemmtune_kernels.dispatch.routing.weighted_sum"):  # It would lack positions.
-        experts(random(tokens, K), ids, shares)
-    assert list(map(start_of, fake_gpu.launches)) == starts
 
 
 def test_the_first_capture_of_a_feed_forward_asks_for_a_warm_up(fake_gpu):

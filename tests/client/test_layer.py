@@ -150,18 +150,6 @@ def test_a_weight_that_no_kernel_can_read_is_copied_once(client):
     assert_close(layer(x), expected)
 
 
-@pytest.mark.parametrize(
-    ("options", "reads_early", "sets_up_early"),
-    [({}, False, True), ({"pdl": True}, True, False), ({"pdl": False}, False, False)],
-)
-def test_by_default_a_layer_starts_early_but_reads_nothing(
-    fake_gpu, options, reads_early, sets_up_early
-):
-    frozen_client().prepare(weights(N, K), **options)(random(4, K))
-    [launch] = fake_gpu.launches
-    assert (launch.pdl, launch.operands.sets_up_early) == (reads_early, sets_up_early)
-
-
 def test_a_layer_follows_a_storage_that_is_freed_and_allocated_again(fake_gpu):
     w, x = weights(N, K), random(4, K)
     layer, storage, size_bytes = frozen_client().prepare(w), w.untyped_storage(), w.nbytes

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from gemmtune_kernels.backends.prepared import Mover, PreparedKernel
+from gemmtune_kernels.backends.prepared import PreparedKernel
 from gemmtune_kernels.dispatch import signature
 from gemmtune_kernels.dispatch.arguments import (
     Array,
@@ -17,6 +17,7 @@ from gemmtune_kernels.dispatch.arguments import (
 )
 from gemmtune_kernels.dispatch.chooser import Chooser, Selection
 from gemmtune_kernels.dispatch.memory_checks import require_memory
+from gemmtune_kernels.dispatch.overlap import Overlap, overlap_of
 from gemmtune_kernels.dispatch.quantiser import Quantiser
 from gemmtune_kernels.dispatch.reorderer import Reorderer, reordered
 from gemmtune_kernels.dispatch.routing import bind_sort
@@ -37,9 +38,6 @@ from gemmtune_kernels.values.rounding import round_up
 CallMover = Callable[[Place, int, int, int], BoundLaunch]
 """Gives a call's launches for x's place, the addresses of out and the scratch, and a stream."""
 
-_STARTS_BEHIND_PROLOGUE = True
-"""A prologue lets the GEMM start only once all earlier work has ended, and writes no weight."""
-
 
 class CallPlan:
     """It holds no array and no address, so all layers with the same traits share it."""
@@ -52,8 +50,7 @@ class CallPlan:
             inputs_of(x, parameters, extras) | {"out": [] if extras.out is None else [extras.out]}
         )
         layouts, ordinal = signature.lay_out(call), call.x.ordinal
-        self.ordinal, self._pdl = ordinal, bool(options.pdl)
-        self._sets_up_early = options.pdl is None
+        self.ordinal, self._pdl = ordinal, options.pdl
         self._source_rows = math.prod(call.x.shape[:-1])
 
         self.prologue: Quantiser | Reorderer | None = None
@@ -88,22 +85,19 @@ class CallPlan:
     def mover(
         self, kernel: PreparedKernel, x: Array, parameters: Parameters, extras: Extras, out: Array
     ) -> CallMover:
-        operands, choices = self._operands(x, parameters, extras, out), extras.choices
-        from_tokens = partial(self._from_tokens, kernel, operands, x, as_weight(parameters.w))
-        if choices is None:
-            return from_tokens(self._pdl)
-
-        must_sort = bool(choices.positions)
-        prologue_needs_offsets = must_sort and isinstance(self.prologue, Reorderer)
-        if choices.are_few and kernel.can_sort and not prologue_needs_offsets:
-            operands.choices, operands.routing_is_settled = choices, not must_sort
-        elif must_sort:
-            sort = partial(bind_sort, choices, operands.a.offsets, operands.a.indices, self.ordinal)
-            pdl = self._pdl or self._sets_up_early
-            return _after_sorting(partial(sort, pdl=pdl), from_tokens(_STARTS_BEHIND_PROLOGUE))
-        else:
-            operands.routing_is_settled = not choices.are_few  # The last GEMM may have sorted few.
-        return from_tokens(self._pdl)
+        overlap = overlap_of(self._pdl, self.prologue, extras.choices, kernel.can_sort)
+        operands = self._operands(x, parameters, extras, out)
+        operands.routing_is_settled = overlap.routing_is_settled
+        if extras.choices and overlap.gemm_sorts:
+            operands.choices = extras.choices
+        move = self._from_tokens(kernel, operands, x, as_weight(parameters.w), overlap)
+        if not (extras.choices and overlap.launches_sort):
+            return move
+        rows = (self._at(extras.offsets), self._at(extras.indices))
+        sort = partial(bind_sort, extras.choices, *rows, self.ordinal, pdl=overlap.sort_pdl)
+        return lambda x_at, out_at, scratch, stream: _in_turn(
+            sort(stream), move(x_at, out_at, scratch, stream)
+        )
 
     def _operands(self, x: Array, parameters: Parameters, extras: Extras, out: Array) -> Operands:
         weight = as_weight(parameters.w)
@@ -122,7 +116,7 @@ class CallPlan:
             bias=self._at(parameters.bias),
             channel_scale=self._at(parameters.channel_scale),
             alpha=extras.alpha,
-            sets_up_early=self._sets_up_early,
+            sets_up_early=self._pdl is None,
         )
         if extras.c is not None:
             operands.c = MatrixParam(self._at(extras.c), c_stride, offsets_at)
@@ -130,15 +124,16 @@ class CallPlan:
         return operands
 
     def _from_tokens(
-        self, kernel: PreparedKernel, operands: Operands, x: Array, weight: Weight, pdl: bool
+        self, kernel: PreparedKernel, operands: Operands, x: Array, weight: Weight, overlap: Overlap
     ) -> CallMover:
         """The GEMM, behind the launch that prepares its tokens if it needs one."""
-        prologue = self.prologue
-        if isinstance(prologue, Reorderer):
-            return _after_reordering(kernel, operands, prologue, self._at(weight.column_order), pdl)
+        if isinstance(prologue := self.prologue, Reorderer):
+            order = self._at(weight.column_order)
+            return _after_reordering(kernel, operands, overlap, prologue, order)
         if isinstance(prologue, Quantiser):
-            return _after_quantising(kernel, operands, prologue, self._at(weight.input_scale), pdl)
-        move = kernel.mover(operands, pdl)
+            input_scale = self._at(weight.input_scale)
+            return _after_quantising(kernel, operands, overlap, prologue, input_scale)
+        move = kernel.mover(operands, overlap.gemm_pdl)
         if isinstance(x, Fp8Activations):
             return lambda x_place, *rest: move(*x_place, *rest)
         return lambda x_at, *rest: move(x_at, 0, *rest)
@@ -148,17 +143,17 @@ class CallPlan:
         return 0 if array is None else framework_of(array).address(array)
 
 
-def _after_sorting(sort: Callable[[int], BoundLaunch], move: CallMover) -> CallMover:
-    return lambda x, out, scratch, stream: _in_turn(sort(stream), move(x, out, scratch, stream))
-
-
 def _after_quantising(
-    kernel: PreparedKernel, operands: Operands, quantiser: Quantiser, input_scale: int, pdl: bool
+    kernel: PreparedKernel,
+    operands: Operands,
+    overlap: Overlap,
+    quantiser: Quantiser,
+    input_scale: int,
 ) -> CallMover:
     """The scratch memory holds the quantised tokens, their scales, and then the workspace."""
     operands.u = quantiser.scales_in(0)
-    scales_offset, move = operands.u.address, _behind_prologue(kernel, operands)
-    pdl |= operands.sets_up_early
+    scales_offset, pdl = operands.u.address, overlap.prologue_pdl
+    move = kernel.mover(operands, overlap.gemm_pdl)
 
     def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
         scales, workspace = scratch + scales_offset, scratch + quantiser.scratch_bytes
@@ -169,24 +164,18 @@ def _after_quantising(
 
 
 def _after_reordering(
-    kernel: PreparedKernel, operands: Operands, reorderer: Reorderer, order: int, pdl: bool
+    kernel: PreparedKernel, operands: Operands, overlap: Overlap, reorderer: Reorderer, order: int
 ) -> CallMover:
     """The scratch memory holds the reordered tokens, and then the workspace."""
-    source = operands.a
+    source, pdl = operands.a, overlap.prologue_pdl
     operands.a = source._replace(indices=0, rows=operands.m)
-    move = _behind_prologue(kernel, operands)
+    move = kernel.mover(operands, overlap.gemm_pdl)
 
     def move_both(x: int, out: int, scratch: int, stream: int) -> BoundLaunch:
         reorder = reorderer.bind(source._replace(address=x), scratch, order, stream, pdl)
         return _in_turn(reorder, move(scratch, 0, out, scratch + reorderer.scratch_bytes, stream))
 
     return move_both
-
-
-def _behind_prologue(kernel: PreparedKernel, operands: Operands) -> Mover:
-    """A kernel that publishes its sort must wait first, whatever it could read early."""
-    operands.routing_is_settled = not operands.choices.positions
-    return kernel.mover(operands, _STARTS_BEHIND_PROLOGUE)
 
 
 def _in_turn(first: BoundLaunch, second: BoundLaunch) -> BoundLaunch:

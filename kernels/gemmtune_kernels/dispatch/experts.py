@@ -98,8 +98,8 @@ class Experts:
         down = self._down_for(element)
         down.dispatcher.load(routing.kernels(element), ordinal, framework.stream(ordinal))
         rows = self._routing_of(topk_ids, self._count, expert_map=self.expert_map)
-        inner = self.gate_up(x, offsets=rows.offsets, indices=rows.indices, choices=rows.choices)
-        outputs = down(inner, offsets=rows.offsets, choices=rows.choices._replace(positions=0))
+        inner = self.gate_up(x, offsets=rows.offsets, indices=rows.indices, _choices=rows.choices)
+        outputs = down(inner, offsets=rows.offsets, _choices=rows.choices._replace(positions=0))
         return routing.weighted_sum(outputs, rows, topk_weights, out, pdl=True)
 
     def problems(self, element: Element) -> tuple[Problem, Problem]:

@@ -68,13 +68,13 @@ class Layer:
         indices: Array | None = None,
         alpha: float = 1.0,
         beta: float = 0.0,
-        choices: ChoicesParam | None = None,
+        _choices: ChoicesParam | None = None,
     ) -> Array:
         """Queue the product on the current stream. See `Client.linear` and `grouped_linear`."""
         extras, extras_place = NO_EXTRAS, None
         if not (out is c is offsets is indices is None and alpha == 1.0 and not beta):
             addend = c if beta else None
-            extras = Extras(out, addend, offsets, indices, float(alpha), float(beta), choices)
+            extras = Extras(out, addend, offsets, indices, float(alpha), float(beta), _choices)
             if beta and c is None:
                 raise InvalidProblem(f"beta is {beta}, but there is no c to add")
         if self._is_tracing():
@@ -163,6 +163,7 @@ class Layer:
             else:
                 arguments[name] = packed_copy(arguments[name], dtype)
         parameters = Parameters(*map(arguments.pop, Parameters._fields))
+        arguments["_choices"] = arguments.pop("choices")
         return Layer(self.dispatcher, parameters, options)(**arguments)
 
 

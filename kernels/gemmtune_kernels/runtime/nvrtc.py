@@ -139,7 +139,6 @@ def _serve_parent(library: Path) -> None:
     """Compile with the parent's copy of NVRTC, which need not be the first on the path."""
     for path in (*library.parent.glob("libnvrtc-builtins.so.*"), library):
         ctypes.CDLL(str(path))
-    os.nice(10)  # The parent may be feeding a GPU.
     requests, replies = BufferedReader(FileIO(0)), sys.stdout.buffer
     while requests.peek():
         try:

@@ -79,9 +79,10 @@ def worth_compiling(
     estimates_us: Mapping[LaunchSpec, float], limits: SearchLimits
 ) -> list[LaunchSpec]:
     """The first heat, and all that may well join a later one, which would else wait for it."""
-    return list(
-        dict.fromkeys([*shortlist(estimates_us, limits), *_promising(estimates_us, limits)])
-    )
+    promising = _promising(estimates_us, limits)
+    likely_to_lead = {spec.family for spec in promising[: limits.first_heat]}
+    later = (spec for spec in promising if spec.family in likely_to_lead)
+    return list(dict.fromkeys([*shortlist(estimates_us, limits), *later]))
 
 
 def neighbours(

@@ -1,7 +1,8 @@
-"""What `hopper/tile_queue.cuh` assumes of the widths at which a tile may be multiplied."""
+"""How Hopper kernels cut up tokens that fill no whole number of tiles."""
 
 import pytest
 
+from gemmtune_kernels.backends.families import kernel_of
 from gemmtune_kernels.backends.families.hopper_persistent import HopperPersistent
 from gemmtune_kernels.problem.problem import Problem
 
@@ -12,3 +13,23 @@ def test_no_tile_that_narrows_shares_its_weights(dtype):
     problem = Problem(512, 512, 512, dtype, groups=2)
     kernels = (kernel for kernel in HopperPersistent.variants() if kernel.reads(problem))
     assert {kernel.cluster_m for kernel in kernels if len(kernel.mma_widths(problem)) > 1} == {1}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "params", "m", "box_rows"),
+    [
+        ("fp8", {"tile_m": 128, "cluster_m": 2}, 300, 44),
+        ("fp8", {"tile_m": 128, "cluster_n": 2}, 100, 36),
+        ("w4a16", {"tile_m": 64, "cluster_n": 1}, 100, 44),
+        ("w4a16", {"tile_m": 64, "cluster_n": 2}, 100, 12),
+        ("w4a16", {"tile_m": 64, "cluster_n": 1}, 128, 64),
+        ("w4a16", {"tile_m": 16}, 3, 3),
+    ],
+)
+def test_the_last_box_of_tokens_ends_where_they_do(machine, dtype, params, m, box_rows):
+    problem = Problem(m, 272, 512, dtype)
+    spec = machine.spec(problem, "hopper_persistent", **params)
+    _, last_tokens, _ = kernel_of(spec).operand_maps(problem)
+    assert last_tokens.axes[0].box_at(m) == box_rows
+    verdict = machine.trial(problem).check(machine.launcher(spec, problem))
+    assert verdict.ok, verdict

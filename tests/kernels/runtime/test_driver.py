@@ -67,6 +67,16 @@ def test_a_plan_reaches_the_driver_whole():
     assert (tokens.extents, weights.strides_bytes[-1]) == ((512, 3), 200 * 1024)
 
 
+def launch_setting_up_early():
+    PlannedKernel(PLAN, SPEC).launch(replace(operands(17), sets_up_early=True), 0, WORKSPACE)
+
+
+def test_a_kernel_that_sets_up_early_is_told_to_read_nothing_yet():
+    [launch] = run(launch_setting_up_early)
+    assert launch["pdl"] == 1
+    assert launch["args"] == pack_gemm_args(PLAN, operands(17), WORKSPACE, pdl=False).hex()
+
+
 def launch_moved_and_afresh():
     store = TensorMap("d", 2, 128, 64, (Axis(None, 16),), 128)
     kernel = PlannedKernel(replace(PLAN, tensor_maps=(*PLAN.tensor_maps, store)), SPEC)

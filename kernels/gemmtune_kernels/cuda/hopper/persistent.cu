@@ -27,7 +27,8 @@ constexpr int kFirstTurnBarrier = 1;
 constexpr int kClaimingWarp = kThreads / kWarpThreads - 1;
 static_assert(kGrouped || kLoaderThreads < kWarpgroupThreads);
 
-DEVICE void load_tiles(const OperandMaps& maps, const GemmArgs& args, TileQueue queue, WorkItem item) {
+DEVICE void load_tiles(const OperandMaps& maps, const GemmArgs& args, TileQueue queue,
+                       WorkItem item) {
   Ring ring(kStages, kStagingBytes);
   int first_unopened = Loader(maps, args, item.tile).start(ring, item.steps, args);
   do {

@@ -62,10 +62,11 @@ DEVICE void store_matrices(SharedAddress row, u32 first, u32 second) {
   }
 }
 
-// Sixteen bytes of constant data that is read once, so that it displaces nothing in L1.
+// Sixteen bytes that are read once, and so displace nothing in L1. As a read of constant data, the
+// compiler could move it across the wait for the previous kernel.
 DEVICE Vector<u32, 4> load_streaming(const void* source) {
   Vector<u32, 4> v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(source));
   return v;
 }
