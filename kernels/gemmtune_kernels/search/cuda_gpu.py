@@ -1,7 +1,7 @@
 """A real card behind the `Gpu` interface."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -64,7 +64,7 @@ class CudaGpu:
         with self._current():
             self.stream = cupy.cuda.Stream(non_blocking=True)
         self._layer: RandomWeights | None = None
-        self._compiled_ahead: set[tuple[str, LaunchSpec]] = set()
+        self._compiled_ahead: set[Hashable] = set()
 
     def self_test(self) -> None:
         problem = Problem(64, 64, 64)
@@ -81,8 +81,9 @@ class CudaGpu:
         if len(self._compiled_ahead) > _MOST_REMEMBERED_SPECS:
             self._compiled_ahead.clear()
         for spec in specs:
-            if (problem.key, spec) not in self._compiled_ahead:
-                self._compiled_ahead.add((problem.key, spec))
+            code = (problem.key, spec.family, spec.params, spec.split_k, spec.stages)
+            if code not in self._compiled_ahead:
+                self._compiled_ahead.add(code)
                 if not backends.is_loaded(spec, problem, self.ordinal):
                     backends.compile_later(spec, problem, self.device_class)
 

@@ -44,8 +44,8 @@ SEARCH_LIMITS = {
     ),
     Effort.DEFAULT: SearchLimits(
         max_estimate_ratio=1.7,
-        first_heat=32,
-        added_neighbours=(14, 8),
+        first_heat=28,
+        added_neighbours=(12, 8),
         survivors=6,
         finalists=4,
         final_rounds=15,
