@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 
 from gemmtune_kernels.backends import vllm
 from gemmtune_kernels.problem.buckets import served_range
+from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.problem.tuning import Outcome, Timing, TuneRequest, TuneResult
 from gemmtune_kernels.search.gpu import Gpu, LaunchListener, Rejected, Testbed, ignore_launch
 from gemmtune_kernels.search.pool import CandidatePool, estimates_us
@@ -45,6 +46,8 @@ _HEAT_MARGIN, _FINAL_MARGIN = 0.08, 0.03
 _FINAL_PRECISION = 0.003
 _HEAVY_ROWS = 128
 """From this many rows to each weight matrix, a large layer draws all the power there is."""
+_LONG_READ_BYTES = 100_000_000
+"""With such a weight, memory is seldom idle, and half as many rows are enough."""
 _ADMISSION_SHARE = 0.4
 """Of a time budget, after which no more candidates are let in. Racing them takes the rest."""
 
@@ -75,13 +78,18 @@ def checkpoints(m: int) -> list[int]:
     return sorted({served[0], served[-1], *([odd] if odd in served else [])})
 
 
+def _is_heavy(problem: Problem) -> bool:
+    is_long = problem.format.matrix_bytes(problem.weight) >= _LONG_READ_BYTES
+    return problem.m >= _HEAVY_ROWS // (2 if is_long else 1) * max(problem.groups, 1)
+
+
 class _Search:
     def __init__(self, gpu: Gpu, request: TuneRequest, testbed: Testbed) -> None:
         self._started_s = time.perf_counter()
         self._gpu, self._problem, self._testbed = gpu, request.problem, testbed
         self._pool = CandidatePool(gpu, request)
         self._limits = SEARCH_LIMITS[request.effort]
-        self._is_heavy = self._problem.m >= _HEAVY_ROWS * max(self._problem.groups, 1)
+        self._is_heavy = _is_heavy(self._problem)
         self._budget_s = math.inf if request.budget_s is None else request.budget_s
         self._errors: dict[LaunchSpec, float | None] = {}
         """Of the contenders: those that may win or be a runner-up, and have been right so far."""

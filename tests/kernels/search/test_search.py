@@ -188,6 +188,16 @@ def test_a_heavy_final_outlasts_the_burst_unless_the_budget_is_spent(m, budget_s
     assert gpu.criterion.satisfied([1.0] * 15, elapsed_s=0.5)
 
 
+@pytest.mark.parametrize(
+    ("m", "dtype", "is_heavy"), [(64, "bf16", True), (48, "bf16", False), (64, "w4a16", False)]
+)
+def test_a_layer_that_keeps_memory_busy_is_heavy_from_fewer_rows(m, dtype, is_heavy):
+    problem = Problem(m, 28672, 4096, dtype)
+    gpu = ScriptedGpu(problem)
+    tune(gpu, TuneRequest(problem=problem))
+    assert gpu.criterion.satisfied([1.0] * 15, elapsed_s=0.1) is not is_heavy
+
+
 @pytest.mark.parametrize(("m", "wins"), [(64, True), (1024, False)])
 def test_a_heavy_kernel_that_loses_to_the_default_in_a_burst_does_not_win(m, wins):
     gpu = ScriptedGpu(PROBLEM.with_m(m))
