@@ -10,6 +10,7 @@ from gemmtune import Backend, Context, Estimate, InfeasibleSpec, LaunchSpec, Pro
 from gemmtune_kernels import backends
 from gemmtune_kernels.problem.tuning import Environment, Outcome, TuneRequest
 from gemmtune_kernels.search.search import tune
+from gemmtune_kernels.search.shortlist import SEARCH_LIMITS
 from gemmtune_server.store.results import record_result
 from tests.kernels.search.scripted import ScriptedGpu
 from tests.server.samples import eventually, roll_out, start_worker
@@ -151,7 +152,7 @@ def test_a_runner_up_is_ours_even_if_only_the_toy_may_win(gpu):
 
 def test_its_estimate_neither_crowds_out_our_kernels_nor_serves_untuned(gpu):
     tune(gpu, TuneRequest(problem=PROBLEM))
-    assert len(gpu.races[0]) > 40
+    assert len(gpu.races[0]) > SEARCH_LIMITS["default"].first_heat
     context = Context("h100", PROBLEM)
     assert context.candidates()[0].spec == ESTIMATED
     assert context.estimate().family != "toy"
