@@ -19,7 +19,6 @@ from gemmtune_kernels.values.dtypes import Element, plain_spelling
 from gemmtune_kernels.values.errors import InvalidProblem
 
 _BUILT_IN = (BF16, FP16, FP32, TF32, FP8, W4A16, NVFP4, MXFP4, W4A8, INT8, W8A16)
-_BUILT_IN_BY_NAME = {each.name: each for each in _BUILT_IN}
 _REQUIRED_MEMBERS = ("name", "element", "activations", "layout")
 
 
@@ -37,8 +36,6 @@ def plugins() -> Plugins[Format]:
 def parse_format(value: object) -> Format:
     """Read `bf16`, `Half`, `torch.bfloat16`, a NumPy or PyTorch dtype, and the like."""
     # Our own are found without importing any other package.
-    if isinstance(value, str) and value in _BUILT_IN_BY_NAME:
-        return _BUILT_IN_BY_NAME[value]
     if found := _find(value, _BUILT_IN) or _find(value, all_formats()):
         return found
     if failure := plugins().failures.get(str(value)):

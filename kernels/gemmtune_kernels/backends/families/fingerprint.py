@@ -41,10 +41,7 @@ def _plans_digest(family: type[Kernel]) -> str:
 def _launches(kernel: Kernel) -> Iterator[object]:
     for device, shape in _SHAPES.items():
         for problem in probes(kernel, device, shape).values():
-            settings = list(kernel.settings(problem, device))
-            yield settings
-            # A plan takes long, and another depth changes only its share of memory.
-            for setting in {each.split_k: each for each in settings}.values():
+            for setting in kernel.settings(problem, device):
                 workspace_bytes = kernel.workspace_bytes(setting, problem, device)
                 plan = kernel.plan(kernel.spec(setting, workspace_bytes, _SWIZZLE), problem, device)
                 yield plan, plan.grid.blocks(_ROWS), workspace_bytes
