@@ -82,6 +82,7 @@ def parse_options() -> argparse.Namespace:
     add("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)}; all by default")
     add("--against", default=_RELEASE, help=f"a revision or a checkout (default: {_RELEASE})")
     add("--m", nargs="+", type=int, help="numbers of tokens, in place of each section's own")
+    add("--family", action="append", default=[], help="race only this family; may be repeated")
     options = parser.parse_args()
     if not set(options.sections) <= set(SECTIONS):
         parser.error(f"choose among {', '.join(SECTIONS)}")
@@ -104,7 +105,7 @@ def main() -> None:
     ):
         for name, ask in ((options.against, before), ("this checkout", now)):
             print(f"Tuning with {name}.", file=sys.stderr, flush=True)
-            ask("tune", [case for cases in rows.values() for case in cases])
+            ask("tune", [case for cases in rows.values() for case in cases], options.family)
         print(f"| section | m | speed-up | worst | µs, {options.against} / now |")
         print("|---|---:|---:|---:|---|")
         for (name, m), cases in rows.items():

@@ -21,23 +21,28 @@ _FORMATS: dict[str, tuple[Callable[[Tensor], Any], int]] = {
     "w4a16": (Int4Weight.quantise, 4),
 }
 
-
-def ways(client: Client, case: Case) -> list[Contender]:
-    """Each way of running the case. They give the same output, and the fastest counts."""
-    make = {"layer": _layer, "block": _block, "experts": _experts}[case.workload]
-    return make(client, case, _normal(case.m, case.shapes[0][1]))
+Launch = Callable[..., Tensor]
+"""Takes one copy of the weights, and `pdl`."""
 
 
-def _layer(client: Client, case: Case, x: Tensor) -> list[Contender]:
-    [(n, k)] = case.shapes
-    copies = _copies(_weight(case.dtype, n, k), case.dtype, n * k)
-    return [Contender(partial(client.linear, x), copies)]
+def ways(
+    client: Client, case: Case, overlaps: Sequence[bool | None] = (False, True)
+) -> list[Contender]:
+    """One for each `pdl` in `overlaps`, but a lone layer has only one. All give one output."""
+    x = _normal(case.m, case.shapes[0][1])
+    if chain := {"block": _block, "experts": _experts}.get(case.workload):
+        launch, copies = chain(client, case, x)
+        return [Contender(partial(launch, pdl=pdl), copies) for pdl in overlaps]
+    [(n, k)], gated = case.shapes, case.workload == "gated layer"
+    weight = (_gated_weight if gated else _weight)(case.dtype, n, k)
+    launch = partial(client.linear, x, epilogue="gated_silu" if gated else None)
+    return [Contender(launch, _copies(weight, case.dtype, n * k))]
 
 
-def _block(client: Client, case: Case, x: Tensor) -> list[Contender]:
+def _block(client: Client, case: Case, x: Tensor) -> tuple[Launch, list[Any]]:
     """Two norms, and one small kernel in attention's place."""
 
-    def launch(weights: Sequence[Any], pdl: bool) -> Tensor:
+    def launch(weights: Sequence[Any], pdl: bool | None) -> Tensor:
         qkv, out, gate_up, down = weights
         linear, hidden = partial(client.linear, pdl=pdl), x.shape[1]
         attended = linear(rms_norm(x, [hidden]), qkv)[:, :hidden] * 0.5
@@ -46,20 +51,18 @@ def _block(client: Client, case: Case, x: Tensor) -> list[Contender]:
 
     makers = (_weight, _weight, _gated_weight, _weight)
     weights = [make(case.dtype, *shape) for make, shape in zip(makers, case.shapes, strict=True)]
-    copies = _copies(weights, case.dtype, sum(map(math.prod, case.shapes)))
-    return [Contender(partial(launch, pdl=pdl), copies) for pdl in (False, True)]
+    return launch, _copies(weights, case.dtype, sum(map(math.prod, case.shapes)))
 
 
-def _experts(client: Client, case: Case, x: Tensor) -> list[Contender]:
+def _experts(client: Client, case: Case, x: Tensor) -> tuple[Launch, list[Any]]:
     [(n, k)] = case.shapes
     topk_weights, topk_ids = _normal(case.m, EXPERTS).float().softmax(1).topk(TOP_K)
 
-    def launch(weights: Sequence[Any], pdl: bool) -> Tensor:
+    def launch(weights: Sequence[Any], pdl: bool | None) -> Tensor:
         return client.expert_feed_forward(x, *weights, topk_ids, topk_weights, pdl=pdl)
 
     weights = _gated_weight(case.dtype, EXPERTS, n, k), _weight(case.dtype, EXPERTS, k, n // 2)
-    copies = _copies(weights, case.dtype, len(topk_ids.unique()) * k * (n + n // 2))
-    return [Contender(partial(launch, pdl=pdl), copies) for pdl in (False, True)]
+    return launch, _copies(weights, case.dtype, len(topk_ids.unique()) * k * (n + n // 2))
 
 
 @cache

@@ -89,7 +89,7 @@ class Client(Session):
         out_dtype: object = None,
         batch_invariant: bool = False,
         allow_tf32: bool = False,
-        pdl: bool = False,
+        pdl: bool | None = False,
     ) -> Array:
         """epilogue((alpha · x @ w.T + beta · c) · channel_scale + bias), on the current stream.
 
@@ -105,6 +105,7 @@ class Client(Session):
             batch_invariant: Give each row the same bits, whatever else is in the batch.
             allow_tf32: Let fp32 operands be rounded to tf32.
             pdl: Start before the previous kernel ends. No earlier kernel may be writing `w`.
+                With None it starts early, but reads nothing yet, so any kernel may be.
         """
         options = Options(epilogue, gate_up, out_dtype, batch_invariant, allow_tf32, pdl)
         layer = Layer(self._dispatcher, parameters_of(w, bias, channel_scale), options)
@@ -125,7 +126,7 @@ class Client(Session):
         channel_scale: Array | None = None,
         out_dtype: object = None,
         batch_invariant: bool = False,
-        pdl: bool = False,
+        pdl: bool | None = False,
         check: bool = False,
     ) -> Array:
         """`linear` for every expert in one launch. Rows from `offsets[-1]` on are not written.
@@ -160,7 +161,7 @@ class Client(Session):
         down_bias: Array | None = None,
         out: Array | None = None,
         batch_invariant: bool = False,
-        pdl: bool = False,
+        pdl: bool | None = False,
         check: bool = False,
     ) -> Array:
         """Each token's weighted sum of down(silu(gate(x)) · up(x)) over its chosen experts.

@@ -6,9 +6,9 @@ from enum import StrEnum
 from itertools import product
 from typing import NamedTuple, Self
 
+from gemmtune_kernels.values.device import WARP_THREADS
 from gemmtune_kernels.values.rounding import ceil_div
 
-WARP_THREADS = 32
 _EPILOGUE_ACCESS = 4
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from gemmtune_kernels.values.device import WARP_THREADS
 from gemmtune_kernels.values.layout import MatrixLayout
 from gemmtune_kernels.values.plan import LaunchPlan
-
-_WARP_THREADS = 32
 
 
 class StridedPtr(NamedTuple):
@@ -62,7 +61,7 @@ class ChoicesParam(NamedTuple):
     @property
     def are_few(self) -> bool:
         """Whether a GEMM may sort them itself, with one to each lane of a warp."""
-        return self.total <= _WARP_THREADS
+        return self.total <= WARP_THREADS
 
 
 def to_param(layout: MatrixLayout) -> MatrixParam:

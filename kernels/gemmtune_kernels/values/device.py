@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from gemmtune_kernels.values.architecture import Architecture, Feature, architecture
 from gemmtune_kernels.values.errors import UnknownDevice
 
+WARP_THREADS = 32
 DRIVER_BYTES_PER_BLOCK = 1024
 """The shared memory that the driver keeps for itself."""
 

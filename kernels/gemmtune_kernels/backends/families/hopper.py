@@ -19,14 +19,14 @@ from gemmtune_kernels.backends.families.mainloops import (
     mainloop_of,
 )
 from gemmtune_kernels.problem.problem import Problem
-from gemmtune_kernels.values.device import DeviceClass
+from gemmtune_kernels.values.device import WARP_THREADS, DeviceClass
 from gemmtune_kernels.values.dtypes import Element
 from gemmtune_kernels.values.layout import GATE_INTERLEAVE, Striding
 from gemmtune_kernels.values.plan import Axis, KernelSource, RowTiles, TensorMap
 from gemmtune_kernels.values.rounding import ceil_div
 
 STRIP_ROWS = 64
-WARP_THREADS, WARPGROUP_THREADS = 32, 128
+WARPGROUP_THREADS = 4 * WARP_THREADS
 BARRIER_AREA_BYTES = 1024
 MAX_STAGES = 24
 _SLAB_ROW_BYTES = 128

@@ -9,7 +9,6 @@ from gemmtune_kernels.backends.families.cost import Work
 from gemmtune_kernels.backends.families.hopper import (
     BARRIER_AREA_BYTES,
     MAX_STAGES,
-    WARP_THREADS,
     WARPGROUP_THREADS,
     HopperKernel,
 )
@@ -22,7 +21,7 @@ from gemmtune_kernels.backends.families.mainloops import (
     mainloop_of,
 )
 from gemmtune_kernels.problem.problem import Problem
-from gemmtune_kernels.values.device import DRIVER_BYTES_PER_BLOCK, DeviceClass
+from gemmtune_kernels.values.device import DRIVER_BYTES_PER_BLOCK, WARP_THREADS, DeviceClass
 from gemmtune_kernels.values.layout import Striding
 from gemmtune_kernels.values.plan import Grid, LaunchPlan
 from gemmtune_kernels.values.rounding import ceil_div, round_up
