@@ -44,8 +44,9 @@ def main() -> None:
     with torch.cuda.stream(torch.cuda.Stream()), tuned_client(cases) as client:
         for case in cases:
             waiting_us, *others_us = times_us(client, case).values()
-            speed_ups = " | ".join(f"{waiting_us / time_us:.3f}" for time_us in others_us)
-            print(f"| {case.workload} | {case.dtype} | {case.m} | {waiting_us:.1f} | {speed_ups} |")
+            speed_ups = (f"{waiting_us / time_us:.3f}" for time_us in others_us)
+            cells = (case.workload, case.dtype, str(case.m), f"{waiting_us:.1f}", *speed_ups)
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from benchmarks.revisions.cases import SECTIONS, Case
 
 _THIS_CHECKOUT = Path(__file__).parents[2]
 _RELEASE = "e71e743"
-_ROUNDS = 7
+_ROUNDS, _HOST_ROUNDS = 7, 31
 _TOLERANCE = 0.03
 """Of a row's norm. Kernels round differently, and a block passes through four."""
 
@@ -56,14 +56,14 @@ def checkout_of(revision: str) -> Iterator[Path]:
         yield Path(folder)
 
 
-def times_us(case: Case, sides: Sequence[Ask]) -> list[float]:
+def times_us(case: Case, sides: Sequence[Ask], on_host: bool = False) -> list[float]:
     before, now = (ask("capture", case) for ask in sides)
     if not (norm(now - before, axis=1) <= _TOLERANCE * norm(before, axis=1)).all():
         sys.exit(f"the two revisions give different outputs for the {case}")
     samples: dict[Ask, list[float]] = {ask: [] for ask in sides}
-    for turn in range(_ROUNDS):
+    for turn in range(_HOST_ROUNDS if on_host else _ROUNDS):
         for ask in sides[:: -1 if turn % 2 else 1]:
-            samples[ask].append(ask("time_us"))
+            samples[ask].append(ask("host_time_us" if on_host else "time_us"))
     return [statistics.median(each) for each in samples.values()]
 
 
@@ -83,6 +83,7 @@ def parse_options() -> argparse.Namespace:
     add("--against", default=_RELEASE, help=f"a revision or a checkout (default: {_RELEASE})")
     add("--m", nargs="+", type=int, help="numbers of tokens, in place of each section's own")
     add("--family", action="append", default=[], help="race only this family; may be repeated")
+    add("--host", action="store_true", help="time how long the host takes to queue a call")
     options = parser.parse_args()
     if not set(options.sections) <= set(SECTIONS):
         parser.error(f"choose among {', '.join(SECTIONS)}")
@@ -109,7 +110,8 @@ def main() -> None:
         print(f"| section | m | speed-up | worst | µs, {options.against} / now |")
         print("|---|---:|---:|---:|---|")
         for (name, m), cases in rows.items():
-            print(row(name, m, [times_us(case, (before, now)) for case in cases]), flush=True)
+            times = [times_us(case, (before, now), options.host) for case in cases]
+            print(row(name, m, times), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import math
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,6 +17,8 @@ from benchmarks.revisions.cases import Case
 
 SOURCE_FOLDERS = ("kernels", "client", "server", "migrations")
 _MOST_ROWS_SENT = 256
+_BURST = 100
+"""Calls whose launches all fit in the driver's queue, so that the GPU holds none up."""
 
 
 def serve(checkout: Path, parent: Connection) -> None:
@@ -50,3 +53,14 @@ class Side:
 
     def time_us(self) -> float:
         return min(timing.race(self._graphs, rounds=3).values())
+
+    @torch.no_grad()
+    def host_time_us(self) -> float:
+        way = self._contenders[0]
+        torch.cuda.synchronize()
+        started_s = time.perf_counter()
+        for _ in range(_BURST):
+            way.launch(way.copies[0])
+        elapsed_s = time.perf_counter() - started_s
+        torch.cuda.synchronize()
+        return elapsed_s / _BURST * 1e6

@@ -109,7 +109,8 @@ class Client(Session):
         """
         options = Options(epilogue, gate_up, out_dtype, batch_invariant, allow_tf32, pdl)
         layer = Layer(self._dispatcher, parameters_of(w, bias, channel_scale), options)
-        return layer(x, out=out, c=c, alpha=alpha, beta=beta)
+        # By name, since `layer(...)` would first gather the keywords in a dict.
+        return layer.__call__(x, out=out, c=c, alpha=alpha, beta=beta)
 
     def grouped_linear(
         self,

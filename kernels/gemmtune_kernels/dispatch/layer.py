@@ -22,7 +22,7 @@ from gemmtune_kernels.dispatch.call_plan import CallPlan
 from gemmtune_kernels.dispatch.dispatcher import Dispatcher
 from gemmtune_kernels.dispatch.memory_checks import is_same_array, refuse_overlap
 from gemmtune_kernels.dispatch.plan_cache import Call
-from gemmtune_kernels.dispatch.traits import READERS, Place, Traits, read_all
+from gemmtune_kernels.dispatch.traits import ABSENT, READERS, Place, Traits, read_all
 from gemmtune_kernels.formats.dense import DenseWeight
 from gemmtune_kernels.formats.fp8_activations import Fp8Activations
 from gemmtune_kernels.runtime.arrays import (
@@ -42,13 +42,14 @@ class Layer:
     from the allocator of `x`, on each call.
     """
 
+    _weight_address: Callable[[], int] | None = None
+    _weight_at = 0
+
     def __init__(self, dispatcher: Dispatcher, parameters: Parameters, options: Options) -> None:
         """This checks nothing, and is cheap enough to do for a single call."""
         self.dispatcher, self.parameters, self.options = dispatcher, parameters, options
-        self._is_tracing = tracing_test()
-        self._weight_address: Callable[[], int] = int
-        self._weight_at = 0
-        if not self._is_tracing():
+        self._is_tracing = is_tracing = tracing_test()
+        if not is_tracing():
             self._locate()
 
     def follow_storage(self) -> Self:
@@ -81,8 +82,9 @@ class Layer:
             name, ops = self.dispatcher.name, self.dispatcher.ops()
             return ops.linear(name, x, self.parameters, self.options, extras)
 
-        if self._weight_address() != self._weight_at:
+        if self._weight_address and (weight_at := self._weight_address()) != self._weight_at:
             self._locate()
+            self._weight_at = weight_at
         x_place, traits = READERS[type(x)](x)
         if extras is not NO_EXTRAS:
             extras_place, traits = _read_extras(extras, traits)
@@ -122,23 +124,26 @@ class Layer:
 
     def _locate(self) -> None:
         w, bias, scale = self.parameters
-        alone = bias is None and scale is None
-        place, traits = READERS[type(w)](w) if alone else read_all(w, bias, scale)
-        self._traits, self._weight_at = (traits, self.options), self._weight_address()
-        self._identity = (place, self._traits)
-        self._calls = self.dispatcher.cache.calls_of(self._identity)
+        self._readings = readings = (
+            READERS[type(w)](w),
+            ABSENT if bias is None else READERS[type(bias)](bias),
+            ABSENT if scale is None else READERS[type(scale)](scale),
+        )
+        self._calls = self.dispatcher.cache.calls_of((readings, self.options))
 
     def _add_call(self, traits: Traits, x: Array, extras: Extras) -> Call:
         dispatcher, cache = self.dispatcher, self.dispatcher.cache
-        if (plan := cache.plans.get((self._traits, traits))) is None:
+        layer = (self._readings, self.options)
+        alike = (*(each for _, each in self._readings), self.options, traits)
+        if (plan := cache.plans.get(alike)) is None:
             plan = CallPlan(dispatcher.chooser, x, self.parameters, self.options, extras)
             if plan.prologue:
                 dispatcher.load([plan.prologue.kernel], plan.ordinal, plan.current_stream())
-            cache.plans[self._traits, traits] = plan
-        call = cache.calls_of(self._identity).get(traits)
+            cache.plans[alike] = plan
+        call = cache.calls_of(layer).get(traits)
         if call is None:
-            cache.add_call(self._identity, traits, call := Call(plan))
-        self._calls = cache.calls_of(self._identity)
+            cache.add_call(layer, traits, call := Call(plan))
+        self._calls = cache.calls_of(layer)
         return call
 
     def _check_out(self, x: Array | Fp8Activations, extras: Extras) -> None:
@@ -169,5 +174,7 @@ class Layer:
 
 def _read_extras(extras: Extras, x_traits: Traits) -> tuple[Place, Traits]:
     """Their place leaves `out` out, since a launch can be moved to another."""
-    places, traits = read_all(extras.out, extras.c, extras.offsets, extras.indices)
-    return (places[1:], extras.alpha, extras.beta, extras.choices), (x_traits, traits)
+    out, c, offsets, indices, alpha, beta, choices = extras
+    _, out_traits = ABSENT if out is None else READERS[type(out)](out)
+    places, traits = ABSENT if c is offsets is indices is None else read_all(c, offsets, indices)
+    return (places, alpha, beta, choices), (x_traits, out_traits, traits)

@@ -19,7 +19,7 @@ Traits = Hashable
 """Equal for arguments that differ in nothing else, and are aligned alike."""
 Reader = Callable[[Any], tuple[Place, Traits]]
 
-_ABSENT = (0, None)
+ABSENT = (0, None)
 _MISALIGNMENT = MAX_ALIGNMENT_BYTES - 1
 
 
@@ -28,7 +28,7 @@ def read_all(*arguments: object) -> tuple[Place, Traits]:
     places: tuple[Place, ...] = ()
     traits: tuple[Traits, ...] = ()
     for argument in arguments:
-        place, trait = _ABSENT if argument is None else READERS[type(argument)](argument)
+        place, trait = ABSENT if argument is None else READERS[type(argument)](argument)
         places += (place,)
         traits += (trait,)
     return places, traits
