@@ -5,8 +5,9 @@ from typing import Any
 
 from gemmtune._session import Session, checked_problems
 from gemmtune.protocol.answer import Answer
-from gemmtune_kernels.dispatch.arguments import Array, Options, parameters_of
+from gemmtune_kernels.dispatch.arguments import NO_EXTRAS, Array, Options, extras_of, parameters_of
 from gemmtune_kernels.dispatch.experts import Experts, check_routing
+from gemmtune_kernels.dispatch.launching import multiply
 from gemmtune_kernels.dispatch.layer import Layer
 from gemmtune_kernels.dispatch.preparation import prepare_layer
 from gemmtune_kernels.problem.problem import Problem
@@ -107,10 +108,13 @@ class Client(Session):
             pdl: Start before the previous kernel ends. No earlier kernel may be writing `w`.
                 With None it starts early, but reads nothing yet, so any kernel may be.
         """
-        options = Options(epilogue, gate_up, out_dtype, batch_invariant, allow_tf32, pdl)
-        layer = Layer(self._dispatcher, parameters_of(w, bias, channel_scale), options)
-        # By name, since `layer(...)` would first gather the keywords in a dict.
-        return layer.__call__(x, out=out, c=c, alpha=alpha, beta=beta)
+        # Spelt out, since `parameters_of` and `Options` would slow every call.
+        parameters = (w, getattr(w, "bias", None) if bias is None else bias, channel_scale)
+        options = (epilogue, gate_up, out_dtype, batch_invariant, allow_tf32, pdl)
+        extras = NO_EXTRAS
+        if not (out is c is None and alpha == 1.0 and not beta):
+            extras = extras_of(out, c, None, None, alpha, beta)
+        return multiply(self._dispatcher, x, parameters, options, extras)
 
     def grouped_linear(
         self,
@@ -144,8 +148,8 @@ class Client(Session):
         if check:
             check_routing(x, w, offsets, indices)
         options = Options(epilogue, gate_up, out_dtype, batch_invariant, pdl=pdl)
-        layer = Layer(self._dispatcher, parameters_of(w, bias, channel_scale), options)
-        return layer(x, out=out, offsets=offsets, indices=indices, alpha=alpha)
+        extras = extras_of(out, None, offsets, indices, alpha, 0.0)
+        return multiply(self._dispatcher, x, parameters_of(w, bias, channel_scale), options, extras)
 
     def expert_feed_forward(
         self,

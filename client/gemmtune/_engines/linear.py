@@ -10,8 +10,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from gemmtune_kernels.dispatch.arguments import Options, Parameters
+from gemmtune_kernels.dispatch.arguments import Options
 from gemmtune_kernels.dispatch.dispatcher import Dispatcher
+from gemmtune_kernels.dispatch.launching import multiply
 from gemmtune_kernels.dispatch.layer import Layer
 from gemmtune_kernels.formats.fp8_activations import Fp8Activations
 from gemmtune_kernels.formats.weight import QuantisedWeight
@@ -64,7 +65,7 @@ def _launch(
     dtype: torch.dtype,
 ) -> Any:
     if data.dtype is dtype:
-        return Layer(Dispatcher.named(client), Parameters(data, bias), _DENSE_OPTIONS[epilogue])(x)
+        return multiply(Dispatcher.named(client), x, (data, bias, None), _DENSE_OPTIONS[epilogue])
     layer = _quantised[data.data_ptr()]
     if not _same_memory(bias, layer.parameters.bias):
         layer = Layer(layer.dispatcher, layer.parameters._replace(bias=bias), layer.options)

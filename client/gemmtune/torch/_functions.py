@@ -8,8 +8,8 @@ from torch import Tensor
 
 from gemmtune import _torch_ops
 from gemmtune._client import Client
+from gemmtune_kernels.dispatch import launching
 from gemmtune_kernels.dispatch.arguments import NO_EXTRAS, Options, Parameters, parameters_of
-from gemmtune_kernels.dispatch.layer import Layer
 from gemmtune_kernels.formats.dense import DenseWeight
 from gemmtune_kernels.formats.weight import QuantisedWeight, Weight
 from gemmtune_kernels.values.dtypes import Element
@@ -55,7 +55,7 @@ def multiply(
     if torch.compiler.is_compiling():  # `torch.export` runs this code, rather than reading it.
         y = _torch_ops.linear(client._dispatcher.name, x, parameters, options, NO_EXTRAS, state)
     else:
-        y = Layer(client._dispatcher, parameters, options)(x)
+        y = launching.multiply(client._dispatcher, x, parameters, options)
     return y if dtype is None else y.to(dtype)
 
 

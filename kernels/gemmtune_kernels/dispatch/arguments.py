@@ -65,6 +65,21 @@ class Extras(NamedTuple):
 NO_EXTRAS = Extras()
 
 
+def extras_of(
+    out: Array | None,
+    c: Array | None,
+    offsets: Array | None,
+    indices: Array | None,
+    alpha: float,
+    beta: float,
+    choices: ChoicesParam | None = None,
+) -> Extras:
+    """A caller's arguments. Without a beta, c is not read."""
+    if beta and c is None:
+        raise InvalidProblem(f"beta is {beta}, but there is no c to add")
+    return Extras(out, c if beta else None, offsets, indices, float(alpha), float(beta), choices)
+
+
 def parameters_of(
     w: Array | Weight, bias: Array | None, channel_scale: Array | None = None
 ) -> Parameters:

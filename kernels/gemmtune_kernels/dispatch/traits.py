@@ -17,13 +17,14 @@ Place = Any
 """An array's address, or a tuple of places."""
 Traits = Hashable
 """Equal for arguments that differ in nothing else, and are aligned alike."""
-Reader = Callable[[Any], tuple[Place, Traits]]
+Reading = tuple[Place, Traits]
+Reader = Callable[[Any], Reading]
 
 ABSENT = (0, None)
 _MISALIGNMENT = MAX_ALIGNMENT_BYTES - 1
 
 
-def read_all(*arguments: object) -> tuple[Place, Traits]:
+def read_all(*arguments: object) -> Reading:
     """Several arguments as one. Any may be None."""
     places: tuple[Place, ...] = ()
     traits: tuple[Traits, ...] = ()
@@ -34,24 +35,24 @@ def read_all(*arguments: object) -> tuple[Place, Traits]:
     return places, traits
 
 
-def _read_tensor(x: Array) -> tuple[Place, Traits]:
+def _read_tensor(x: Array) -> Reading:
     at = x.data_ptr()
     strides = x.is_contiguous() or x.stride()
     return at, (at & _MISALIGNMENT if at else None, x.shape, strides, x.dtype, x.get_device())
 
 
-def _read_cupy(x: Array) -> tuple[Place, Traits]:
+def _read_cupy(x: Array) -> Reading:
     memory = x.data
     at = memory.ptr
     return at, (at & _MISALIGNMENT if at else None, x.shape, x.strides, x.dtype, memory.device_id)
 
 
-def _read_weight(weight: Weight) -> tuple[Place, Traits]:
+def _read_weight(weight: Weight) -> Reading:
     place, traits = read_all(*weight.arrays())
     return place, (traits, type(weight), weight.traits())
 
 
-def _read_fp8_activations(x: Fp8Activations) -> tuple[Place, Traits]:
+def _read_fp8_activations(x: Fp8Activations) -> Reading:
     place, traits = read_all(x.data, x.scales)
     return place, (traits, x.scaling)
 
@@ -60,7 +61,7 @@ class _Readers(dict[type, Reader]):
     def __missing__(self, kind: type) -> Reader:
         return self._learn
 
-    def _learn(self, argument: object) -> tuple[Place, Traits]:
+    def _learn(self, argument: object) -> Reading:
         reader: Reader = _read_weight
         if not isinstance(argument, Weight):
             reader = _read_tensor if framework_of(argument) is TORCH else _read_cupy
