@@ -32,14 +32,17 @@ class PlanCache:
         self._call_count = 0
 
     def calls_of(self, layer: Hashable) -> dict[Traits, Call]:
-        """By their traits. A layer may keep the mapping, which `clear` empties."""
+        """By their traits. A layer may keep the mapping for as long as it is not empty."""
         return self._calls.get(layer) or {}
 
     def add_call(self, layer: Hashable, traits: Traits, call: Call) -> None:
         if self._call_count >= _MAX_CALLS:
             self.clear()
-        self._calls.setdefault(layer, {})[traits] = call
+        calls = self._calls.setdefault(layer, {})
+        calls[traits] = call
         self._call_count += 1
+        if self._calls.get(layer) is not calls:  # Another thread has just cleared the cache.
+            calls.clear()
 
     def clear(self) -> None:
         """Each layer then asks its chooser again."""
