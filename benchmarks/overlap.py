@@ -31,6 +31,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.overlap", description=__doc__)
     parser.add_argument("--m", nargs="+", type=int, default=(1, 16, 64, 256), help="tokens")
     options = parser.parse_args()
+    if min(options.m) < 1:
+        parser.error("--m must be positive")
     cases = [
         case
         for workload in ("block", "experts")

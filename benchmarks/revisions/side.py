@@ -49,7 +49,8 @@ class Side:
         output = ways[0].launch(ways[0].copies[0]).float()
         self._contenders = [replace(way, expected=output) for way in ways]  # Keeps tensors alive.
         self._graphs = {str(i): timing.capture(way) for i, way in enumerate(self._contenders)}
-        return output[:: math.ceil(case.m / _MOST_ROWS_SENT)].cpu().numpy()
+        stride = math.ceil(case.m / _MOST_ROWS_SENT) | 1  # An odd one meets every row of a tile.
+        return output[::stride].cpu().numpy()
 
     def time_us(self) -> float:
         return min(timing.race(self._graphs, rounds=3).values())
