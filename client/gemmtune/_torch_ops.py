@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from gemmtune_kernels.dispatch import quantiser
-from gemmtune_kernels.dispatch.arguments import Extras, Options, Parameters, as_weight
+from gemmtune_kernels.dispatch.arguments import Extras, Options, Parameters, as_weight, extras_of
 from gemmtune_kernels.dispatch.dispatcher import Dispatcher
 from gemmtune_kernels.dispatch.experts import Experts
+from gemmtune_kernels.dispatch.launching import multiply
 from gemmtune_kernels.dispatch.layer import Layer
 from gemmtune_kernels.dispatch.weight_table import PointerTable
 from gemmtune_kernels.formats.dense import DenseWeight
@@ -106,8 +107,8 @@ def _linear(
     parameters = Parameters(_restored(arrays, array_names, header), bias, channel_scale)
     options = Options(epilogue, gate_up, None, batch_invariant, allow_tf32, pdl)
     tokens = x if x_scaling is None else Fp8Activations(x, x_scales, Scaling(x_scaling))
-    layer = Layer(Dispatcher.named(client), parameters, options)
-    layer(tokens, out=out, c=c, offsets=offsets, indices=indices, alpha=alpha, beta=beta)
+    extras = extras_of(out, c, offsets, indices, alpha, beta)
+    multiply(Dispatcher.named(client), tokens, parameters, options, extras)
 
 
 def experts(
