@@ -1,6 +1,5 @@
 """One revision's process, which tunes, captures and times when it is told to."""
 
-import math
 import sys
 import time
 from collections.abc import Sequence
@@ -16,7 +15,6 @@ from benchmarks.kernels import timing
 from benchmarks.revisions.cases import Case
 
 SOURCE_FOLDERS = ("kernels", "client", "server", "migrations")
-_MOST_ROWS_SENT = 256
 _BURST = 100
 """Calls whose launches all fit in the driver's queue, so that the GPU holds none up."""
 
@@ -42,15 +40,14 @@ class Side:
         self._client = self._resources.enter_context(tuned_client(cases, families))
 
     def capture(self, case: Case) -> Any:
-        """Returns rows from all over the output. Every way's graph must give the same."""
+        """Returns the output, as an array. Every way's graph must give the same."""
         from benchmarks.revisions import workloads
 
         ways = workloads.ways(self._client, case)
         output = ways[0].launch(ways[0].copies[0]).float()
         self._contenders = [replace(way, expected=output) for way in ways]  # Keeps tensors alive.
         self._graphs = {str(i): timing.capture(way) for i, way in enumerate(self._contenders)}
-        stride = math.ceil(case.m / _MOST_ROWS_SENT) | 1  # An odd one meets every row of a tile.
-        return output[::stride].cpu().numpy()
+        return output.cpu().numpy()
 
     def time_us(self) -> float:
         return min(timing.race(self._graphs, rounds=3).values())
