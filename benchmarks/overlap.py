@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from benchmarks.kernels import timing
-from benchmarks.revisions.cases import Case, Section
+from benchmarks.revisions.cases import LLAMA_8B, QWEN_30B, Case, Section
 from benchmarks.revisions.tuning import tuned_client
 from benchmarks.revisions.workloads import ways
 from gemmtune import Client
@@ -35,10 +35,10 @@ def main() -> None:
         parser.error("--m must be positive")
     cases = [
         case
-        for workload in ("block", "experts")
+        for workload, model in (("block", LLAMA_8B), ("experts", QWEN_30B))
         for dtype in ("bf16", "fp8", "w4a16")
         for m in options.m
-        for case in Section(workload, dtype, options.m).cases(m)
+        for case in Section(workload, model, dtype, options.m).cases(m)
     ]
     print(f"{gpu_info().name}. Speed-ups are over pdl=False.\n")
     print("| workload | type | m | pdl=False, µs | the default | pdl=True |")

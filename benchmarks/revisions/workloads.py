@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from benchmarks.kernels.timing import Contender
-from benchmarks.revisions.cases import EXPERTS, TOP_K, Case
+from benchmarks.revisions.cases import Case
 from gemmtune import Client, Fp8Weight, Int4Weight, interleave_gate_up
 
 _ROTATION_BYTES = 200e6
@@ -55,13 +55,13 @@ def _block(client: Client, case: Case, x: Tensor) -> tuple[Launch, list[Any]]:
 
 
 def _experts(client: Client, case: Case, x: Tensor) -> tuple[Launch, list[Any]]:
-    [(n, k)] = case.shapes
-    topk_weights, topk_ids = _normal(case.m, EXPERTS).float().softmax(1).topk(TOP_K)
+    [(n, k)], experts = case.shapes, case.experts
+    topk_weights, topk_ids = _normal(case.m, experts).float().softmax(1).topk(case.top_k)
 
     def launch(weights: Sequence[Any], pdl: bool | None) -> Tensor:
         return client.expert_feed_forward(x, *weights, topk_ids, topk_weights, pdl=pdl)
 
-    weights = _gated_weight(case.dtype, EXPERTS, n, k), _weight(case.dtype, EXPERTS, k, n // 2)
+    weights = _gated_weight(case.dtype, experts, n, k), _weight(case.dtype, experts, k, n // 2)
     return launch, _copies(weights, case.dtype, len(topk_ids.unique()) * k * (n + n // 2))
 
 
