@@ -4,6 +4,7 @@ import pytest
 
 import gemmtune
 from gemmtune._table import watcher
+from gemmtune_kernels.backends.families.planner import Planner
 from gemmtune_server.api.server import Settings, running
 
 
@@ -49,6 +50,12 @@ def fake_gpu(monkeypatch):
     from tests.client.fake_gpu import FakeGpu
 
     return FakeGpu(monkeypatch)
+
+
+@pytest.fixture
+def always_overlapping(monkeypatch):
+    """Kernels as small as a test's would otherwise wait, and hide a missing dependency."""
+    monkeypatch.setattr(Planner, "gains_from_overlap", lambda *_: True)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -55,6 +55,7 @@ class FakeGpu:
         self.capturing = False
         self.computes = True
         self.can_sort = False
+        self.gains_from_overlap = True
         self.launches = []
         self.starts = []
         """Of every launch: its kernel, and how soon it may start."""
@@ -135,6 +136,10 @@ class _Kernel:
     @property
     def can_sort(self):
         return self.gpu.can_sort
+
+    @property
+    def gains_from_overlap(self):
+        return self.gpu.gains_from_overlap
 
     mover = PreparedKernel.mover
 

@@ -308,7 +308,9 @@ def test_one_graph_stays_right_when_the_routing_changes(client):
 @on_gpu
 @pytest.mark.parametrize("quantise", [lambda w: w, int4, fp8], ids=["bf16", "w4a16", "fp8"])
 @pytest.mark.parametrize(("tokens", "pdl"), [(1, True), (16, None), (19, True), (300, True)])
-def test_overlapping_launches_follow_each_new_routing(client, quantise, tokens, pdl):
+def test_overlapping_launches_follow_each_new_routing(
+    client, always_overlapping, quantise, tokens, pdl
+):
     layer, x, (ids, shares) = Layer(quantise), random(tokens, K), choices(tokens)
     experts = client.prepare_experts(layer.gate_up, layer.down, pdl=pdl)
     experts(x, ids, shares)

@@ -145,7 +145,7 @@ def test_batch_invariant_views_have_one_key_at_every_m(fake_gpu):
         client.linear(x, w, out=random(4, 260)[:, :256], batch_invariant=True)
 
 
-def test_a_chain_of_dependent_launches(own):
+def test_a_chain_of_dependent_launches(own, always_overlapping):
     x, w = random(16, 512), weights(512, 512)
     chain = [x]
     for _ in range(6):

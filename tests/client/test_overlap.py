@@ -68,6 +68,26 @@ def test_an_expert_layer(fake_gpu, kind, tokens, can_sort, pdl, starts):
     assert fake_gpu.starts == [*starts, "weighted early"]
 
 
+@pytest.mark.parametrize("pdl", [None, True])
+@pytest.mark.parametrize(
+    ("kind", "starts"), [("bf16", ["GEMM"]), ("fp8", ["quantise early", SETTLED])]
+)
+def test_a_gemm_that_loses_by_overlap_starts_early_only_behind_its_prologue(
+    fake_gpu, kind, pdl, starts
+):
+    fake_gpu.gains_from_overlap = False
+    frozen_client().prepare(WEIGHTS[kind](N, K), pdl=pdl)(random(4, K))
+    assert fake_gpu.starts == starts
+
+
+def test_a_down_projection_that_loses_by_overlap_waits_for_its_gate(fake_gpu):
+    fake_gpu.gains_from_overlap = False
+    gate_up, down = weights(4, 2 * N, K), weights(4, K, N)
+    experts = frozen_client().prepare_experts(gate_up, down, layout="concatenated")
+    experts(random(17, K), torch.randint(4, (17, 2)), torch.ones(17, 2))
+    assert fake_gpu.starts == ["route early", "GEMM early", "GEMM", "weighted early"]
+
+
 def test_the_choices_are_sorted_even_if_the_gate_has_no_outputs(fake_gpu):
     gate_up, down, bias = weights(4, 0, K), torch.empty(4, K, 0).bfloat16(), random(4, K)
     experts = frozen_client().prepare_experts(gate_up, down, layout="concatenated", down_bias=bias)

@@ -25,6 +25,8 @@ class PreparedKernel(ABC):
 
     can_sort = False
     """Whether it takes `Operands.choices`, if they are few."""
+    gains_from_overlap = True
+    """If not, a layer lets it start early only behind the call's own small launches."""
 
     def __init__(self, spec: LaunchSpec, ordinal: int) -> None:
         self.spec = spec

@@ -85,8 +85,9 @@ class CallPlan:
     def mover(
         self, kernel: PreparedKernel, x: Array, parameters: Parameters, extras: Extras, out: Array
     ) -> CallMover:
-        overlap = overlap_of(self._pdl, self.prologue, extras.choices, kernel.can_sort)
+        overlap = overlap_of(self._pdl, self.prologue, extras.choices, kernel)
         operands = self._operands(x, parameters, extras, out)
+        operands.sets_up_early = overlap.sets_up_early
         operands.routing_is_settled = overlap.routing_is_settled
         if extras.choices and overlap.gemm_sorts:
             operands.choices = extras.choices
@@ -116,7 +117,6 @@ class CallPlan:
             bias=self._at(parameters.bias),
             channel_scale=self._at(parameters.channel_scale),
             alpha=extras.alpha,
-            sets_up_early=self._pdl is None,
         )
         if extras.c is not None:
             operands.c = MatrixParam(self._at(extras.c), c_stride, offsets_at)

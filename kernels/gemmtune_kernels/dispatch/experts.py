@@ -24,7 +24,7 @@ class Experts:
     The host never reads the routing, so a captured graph stays right when it changes.
 
     `pdl` concerns only the first launch. That lets the rest start once all earlier work has ended,
-    so each of those may always start beside the one before.
+    so it is always safe for each of those to start beside the one before.
     """
 
     def __init__(self, gate_up: Layer, down: Layer, expert_map: Array | None) -> None:

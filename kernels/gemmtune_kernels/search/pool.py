@@ -8,6 +8,7 @@ from functools import lru_cache
 from gemmtune_kernels import backends
 from gemmtune_kernels.backends.backend import Estimate
 from gemmtune_kernels.backends.families.kernel import Setting
+from gemmtune_kernels.backends.families.planner import Planner
 from gemmtune_kernels.planning.context import Context, Limits
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.problem.tuning import Candidate, Outcome, Timing, TuneRequest
@@ -56,6 +57,11 @@ class CandidatePool:
     def runs_everywhere(self, spec: LaunchSpec) -> bool:
         """A library's other algorithms may be bound to the version that the worker has."""
         return is_own(spec) or (spec == self.baseline and not backends.is_optional(spec.family))
+
+    def overlaps(self, spec: LaunchSpec) -> bool:
+        """Whether a layer would start it beside the kernel before."""
+        planner = Planner(self._context.problem, self._context.device)
+        return is_own(spec) and planner.gains_from_overlap(spec)
 
     def note(
         self, spec: LaunchSpec, outcome: Outcome, reason: str = "", timing: Timing | None = None

@@ -1,6 +1,6 @@
 """Who goes on after a heat, and who wins a final. It only consumes timings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gemmtune_kernels.backends import OWN_FAMILY_NAMES, is_optional
 from gemmtune_kernels.problem.tuning import Timing
@@ -52,12 +52,16 @@ def behind_baseline(
 
 
 def winner(
-    timings: Mapping[LaunchSpec, Timing], incumbent: LaunchSpec | None, baseline: LaunchSpec | None
+    timings: Mapping[LaunchSpec, Timing],
+    incumbent: LaunchSpec | None,
+    baseline: LaunchSpec | None,
+    overlaps: Callable[[LaunchSpec], bool],
 ) -> LaunchSpec:
     """What users run now, unless it is beaten: the incumbent, or else the baseline.
 
     Other ties follow a fixed order. Our own kernels come first in it, since they outlive an
-    upgrade of a library and can overlap. Optional backends come last, since a client may lack them.
+    upgrade of a library, and among them those that gain from overlap, which a race does not time.
+    Optional backends come last, since a client may lack them.
     """
     fastest = timings[fastest_first(timings)[0]]
     if incumbent and (its := timings.get(incumbent)) and _ties(its, fastest, _WIDEST_INCUMBENT_TIE):
@@ -65,7 +69,10 @@ def winner(
     if baseline and (its := timings.get(baseline)) and _lag(its, fastest) < _LASTING_LEAD:
         return baseline
     tied = (spec for spec, timing in timings.items() if _ties(timing, fastest, _WIDEST_TIE))
-    return min(tied, key=lambda spec: (not is_own(spec), is_optional(spec.family), spec))
+    return min(
+        tied,
+        key=lambda spec: (not overlaps(spec), not is_own(spec), is_optional(spec.family), spec),
+    )
 
 
 def _ties(timing: Timing, rival: Timing, widest: float) -> bool:

@@ -123,7 +123,7 @@ class _Search:
         if not allowed:
             raise pool.no_winner()
         eligible = {s: timing for s, timing in allowed.items() if s not in self._sprint_lags}
-        best = winner(eligible or allowed, pool.incumbent, pool.baseline)
+        best = winner(eligible or allowed, pool.incumbent, pool.baseline, pool.overlaps)
         ranked = sorted(fastest_first(finalists), key=lambda spec: spec in self._sprint_lags)
         baseline = self._fastest_of_vllm(timings) or pool.baseline
         return TuneResult(

@@ -33,3 +33,12 @@ def test_the_last_box_of_tokens_ends_where_they_do(machine, dtype, params, m, bo
     assert last_tokens.axes[0].box_at(m) == box_rows
     verdict = machine.trial(problem).check(machine.launcher(spec, problem))
     assert verdict.ok, verdict
+
+
+@pytest.mark.parametrize(("m", "groups"), [(360, 0), (420, 0), (900, 2)])
+def test_tall_groups_are_right_at_full_width(machine, m, groups):
+    """Five tiles of 96 rows share 420 as 88 each, but are multiplied at 96. Four still narrow."""
+    problem = Problem(m, 128, 128, groups=groups)
+    spec = machine.spec(problem, "hopper_persistent", tile_m=96, tile_n=128)
+    verdict = machine.trial(problem).check(machine.launcher(spec, problem))
+    assert verdict.ok, verdict

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gemmtune_kernels.backends.cublaslt.backend import DEFAULT_SPEC
+from gemmtune_kernels.backends.families.planner import Planner
 from gemmtune_kernels.problem.buckets import served_range
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.problem.tuning import Candidate, Effort, Outcome, TuneRequest
@@ -167,6 +168,16 @@ def test_a_tie_breaks_the_same_way_whoever_is_luckier(gpu):
         gpu.times_us[lucky] *= 0.999
         winners.add(search(gpu).spec)
     assert winners == {min(gpu.ranked[:2])}
+
+
+@pytest.mark.parametrize(("lag", "overlapping_wins"), [(1.001, True), (1.01, False)])
+def test_a_tie_goes_to_a_kernel_that_gains_from_overlap(gpu, lag, overlapping_wins):
+    overlaps = Planner(PROBLEM, gpu.device_class).gains_from_overlap
+    waiting = min(spec for spec in gpu.ranked[:7] if not overlaps(spec))
+    overlapping = max(filter(overlaps, gpu.ranked[:7]))
+    assert waiting < overlapping
+    gpu.times_us |= {waiting: gpu.best_us / 2, overlapping: gpu.best_us / 2 * lag}
+    assert search(gpu).spec == (overlapping if overlapping_wins else waiting)
 
 
 @pytest.mark.parametrize("disturbances", [["heat"], ["heat", "heat"]])

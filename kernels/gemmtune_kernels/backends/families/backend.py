@@ -55,7 +55,10 @@ class FamilyBackend(Backend):
         return compiler.compile_later(source, device.arch)
 
     def load(self, spec: LaunchSpec, problem: Problem, ordinal: int) -> PlannedKernel:
-        return PlannedKernel(_plan(spec, problem, ordinal), spec, ordinal)
+        kernel = PlannedKernel(_plan(spec, problem, ordinal), spec, ordinal)
+        planner = Planner(problem, devices.gpu_info(ordinal).device_class)
+        kernel.gains_from_overlap = planner.gains_from_overlap(spec)
+        return kernel
 
     def is_loaded(self, spec: LaunchSpec, problem: Problem, ordinal: int) -> bool:
         return functions.is_loaded(_plan(spec, problem, ordinal).source, ordinal)

@@ -97,6 +97,11 @@ class HopperKernel(Kernel):
     def reduction_order(self, setting: Setting) -> str | None:
         return None if setting.split_k > 1 or self.scales_sums or self.warp_mma else "wgmma"
 
+    def gains_from_overlap(self, setting: Setting, problem: Problem, device: DeviceClass) -> bool:
+        """Not if several tiles of tokens share 16-bit weights, which scattered blocks do badly."""
+        cluster_rows = self.tile_m * self.multicast.along_m
+        return self.weight_bits < 16 or _mean_group_rows(problem) <= cluster_rows
+
     def can_sort(self, problem: Problem) -> bool:
         """As in `LaunchPlan`."""
         return False
@@ -176,6 +181,7 @@ class HopperKernel(Kernel):
             token_bits=problem.a_dtype.bits,
             integer_sums=problem.a_dtype is Element.I8,
             **{f"wgmma_n{i}": widths[min(i, len(widths) - 1)] for i in range(_MOST_WIDTHS)},
+            most_narrowed_rows=self._most_narrowed_rows(problem),
             cluster_m=along_m,
             cluster_n=along_n,
             copy_threads=self.copy_threads(problem),
@@ -205,7 +211,12 @@ class HopperKernel(Kernel):
         """Those of a tile that one block fetches."""
         return self.tile_n // self.multicast.along_m
 
+    def _most_narrowed_rows(self, problem: Problem) -> int:
+        return mainloop_of(problem).most_narrowed_tiles * self.tile_m
+
     def _usual_width(self, problem: Problem) -> int:
+        if 0 < self._most_narrowed_rows(problem) < _mean_group_rows(problem):
+            return self.mma_n
         rows = problem.m / max(token_tiles(problem, self.tile_m), 1)
         return min((each for each in self.mma_widths(problem) if each >= rows), default=self.mma_n)
 
@@ -254,3 +265,7 @@ def _slab_map(
 def copies_tokens(problem: Problem) -> bool:
     """Whether threads must fetch the tokens, since TMA cannot."""
     return problem.a_striding in (Striding.INDEXED, Striding.TABLE)
+
+
+def _mean_group_rows(problem: Problem) -> float:
+    return problem.m / max(problem.groups, 1)

@@ -98,6 +98,15 @@ class HopperSmall(HopperKernel):
     def reduction_order(self, setting: Setting) -> str | None:
         return super().reduction_order(setting) if self.teams == 1 else None
 
+    def gains_from_overlap(self, setting: Setting, problem: Problem, device: DeviceClass) -> bool:
+        blocks = self._grid(problem, setting.split_k).blocks(problem.m)
+        if problem.groups:  # Blocks that unpack slow each other down where they pile up.
+            may_pile_up = self._shared_bytes(setting, problem) < _bytes_that_spread(blocks, device)
+            minds_its_sms = may_pile_up and self.width.is_unpacked
+        else:  # So few blocks draw the full bandwidth only if they are spread over the GPU.
+            minds_its_sms = setting.split_k == 1 and 2 * blocks <= device.sm_count
+        return not minds_its_sms and super().gains_from_overlap(setting, problem, device)
+
     def can_sort(self, problem: Problem) -> bool:
         """So few choices leave a group few rows, and wider tiles would only carry the code."""
         return problem.a_striding in (Striding.BLOCKED, Striding.INDEXED) and self.tile_m <= 16
@@ -118,7 +127,7 @@ class HopperSmall(HopperKernel):
         )
 
     def plan(self, spec: LaunchSpec, problem: Problem, device: DeviceClass) -> LaunchPlan:
-        grid = Grid(self.tile_m, ceil_div(problem.n, self.tile_n) * spec.split_k, problem.groups)
+        grid = self._grid(problem, spec.split_k)
         shared_bytes = self._shared_bytes(Setting(spec.split_k, spec.stages), problem)
         # Wider clusters need slack to fit their groups of SMs, and a grouped grid is only a bound.
         if spec.split_k <= 2 and not problem.groups:
@@ -144,6 +153,9 @@ class HopperSmall(HopperKernel):
             stages=spec.stages,
             can_sort=self.can_sort(problem),
         )
+
+    def _grid(self, problem: Problem, split_k: int) -> Grid:
+        return Grid(self.tile_m, ceil_div(problem.n, self.tile_n) * split_k, problem.groups)
 
     def _inbox_bytes(self, split_k: int) -> int:
         if split_k * self.teams == 1:

@@ -75,6 +75,10 @@ class Kernel(ABC):
         """Launches that give the same name here sum in the same order, and so to the same bits."""
         return None
 
+    def gains_from_overlap(self, setting: Setting, problem: Problem, device: DeviceClass) -> bool:
+        """Whether to start beside a large kernel, on whichever SMs that one leaves first."""
+        return False
+
     @property
     def transposed(self) -> bool:
         """Whether the weights are the matrix instruction's first operand."""

@@ -82,6 +82,8 @@ class Mainloop:
     """Whether the weights lie in rows, and so come through a tensor map or row by row."""
     portable_tile_multiples = (1, 1)
     """Along n and k."""
+    most_narrowed_tiles = 0
+    """A group with more tiles of tokens multiplies them all at full width. Zero is no limit."""
 
     def defines(self, problem: Problem) -> dict[str, int]:
         return {
@@ -125,6 +127,8 @@ class DenseMainloop(Mainloop):
     layouts, width, cost_model = {"plain": HALF_ELEMENTS}, HALVES, "plain"
     fitted_layouts = ("plain",)
     spare_registers = SpareRegisters(36, 30, 76, 76)
+    # Blocks share so many bytes through L2 only while they keep in step. A narrow tile runs ahead.
+    most_narrowed_tiles = 4
 
     def narrows(self, problem: Problem, tile: HopperTile) -> bool:
         return tile.m >= 96  # A smaller tile only waits for memory.

@@ -78,6 +78,10 @@ class Planner:
             return spec
         return replace(spec, workspace_bytes=workspace_bytes)
 
+    def gains_from_overlap(self, spec: LaunchSpec) -> bool:
+        setting = Setting(spec.split_k, spec.stages)
+        return kernel_of(spec).gains_from_overlap(setting, self.problem, self.device)
+
     def objection(self, kernel: Kernel) -> str | None:
         if objection := _first_objection(kernel, self.problem, self.device):
             return objection

@@ -22,6 +22,7 @@ static_assert(kMmaN == (kTransposed ? kTileM : kTileN));
 constexpr int kLeastWidth = WGMMA_N3, kWidthStep = WGMMA_N0 - WGMMA_N1;
 constexpr bool kNarrows = kLeastWidth < kMmaN;
 static_assert(kTransposed || !kNarrows);
+constexpr int kMostNarrowedRows = MOST_NARROWED_ROWS;  // Of a group. Zero is no limit.
 
 // One warpgroup's share of a tile.
 using Sums = float[kStrips][kMmaN / 2];

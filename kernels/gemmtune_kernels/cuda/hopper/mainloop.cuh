@@ -109,11 +109,13 @@ DEVICE void multiply_rows(Ring& ring, int warpgroup, int steps, int rows, Sums& 
   multiply<kWidth>(ring, warpgroup, steps, sums, on_issued);
 }
 
-// `multiply`, at the narrowest width that covers the tile's tokens.
+// `multiply`, at the narrowest width that covers the tile's tokens, unless its group is too tall.
 template <class Callback>
 DEVICE void multiply_tile(Ring& ring, int warpgroup, int steps, const Tile& tile, Sums& sums,
                           Callback on_issued) {
   // Unless all widths start from the same registers, the compiler serialises their wgmmas.
   if constexpr (kNarrows) clear(sums), pin_all(sums);
-  multiply_rows<kMmaN>(ring, warpgroup, steps, tile.end_row - tile.row, sums, on_issued);
+  const bool keeps_in_step = kMostNarrowedRows && tile.group_rows > kMostNarrowedRows;
+  const int rows = keeps_in_step ? kTileM : tile.end_row - tile.row;
+  multiply_rows<kMmaN>(ring, warpgroup, steps, rows, sums, on_issued);
 }
