@@ -51,7 +51,7 @@ class Client(Session):
         The layer keeps the arrays alive and reads them in place. It copies only a weight that no
         kernel can read as it lies, such as a 4-bit one whose gate and up are concatenated.
 
-        Unless `pdl` is given, its kernel starts beside the previous one, but reads nothing yet.
+        Unless `pdl` is given, its kernel may start beside the previous one, but reads nothing yet.
         """
         options = Options(epilogue, gate_up, out_dtype, batch_invariant, allow_tf32, pdl)
         return prepare_layer(self._dispatcher, parameters_of(w, bias, channel_scale), options)
@@ -105,8 +105,8 @@ class Client(Session):
             out_dtype: That of `out`, or else of `x`, by default; or fp32.
             batch_invariant: Give each row the same bits, whatever else is in the batch.
             allow_tf32: Let fp32 operands be rounded to tf32.
-            pdl: Start before the previous kernel ends. No earlier kernel may be writing `w`.
-                With None it starts early, but reads nothing yet, so any kernel may be.
+            pdl: Start before the previous kernel ends, where that pays. No earlier kernel may be
+                writing `w`. With None an early start reads nothing yet, so any kernel may be.
         """
         # Spelt out, since `parameters_of` and `Options` would slow every call.
         parameters = (w, getattr(w, "bias", None) if bias is None else bias, channel_scale)

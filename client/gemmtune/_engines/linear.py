@@ -19,7 +19,7 @@ from gemmtune_kernels.formats.weight import QuantisedWeight
 from gemmtune_kernels.values.layout import GATED_ACTIVATIONS, GateUp, Scaling
 
 OPTIONS = Options(pdl=True)
-"""Every launch starts early, which is safe because nothing writes a weight that we have taken."""
+"""A launch may start early, which is safe because nothing writes a weight that we have taken."""
 
 _DENSE_OPTIONS = {"": OPTIONS} | {
     each: OPTIONS._replace(epilogue=each, gate_up=GateUp.CONCATENATED) for each in GATED_ACTIVATIONS

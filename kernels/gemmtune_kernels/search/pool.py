@@ -58,8 +58,8 @@ class CandidatePool:
         """A library's other algorithms may be bound to the version that the worker has."""
         return is_own(spec) or (spec == self.baseline and not backends.is_optional(spec.family))
 
-    def overlaps(self, spec: LaunchSpec) -> bool:
-        """Whether a layer would start it beside the kernel before."""
+    def gains_from_overlap(self, spec: LaunchSpec) -> bool:
+        """It is known only of our own kernels."""
         planner = Planner(self._context.problem, self._context.device)
         return is_own(spec) and planner.gains_from_overlap(spec)
 

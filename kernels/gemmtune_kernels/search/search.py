@@ -123,7 +123,7 @@ class _Search:
         if not allowed:
             raise pool.no_winner()
         eligible = {s: timing for s, timing in allowed.items() if s not in self._sprint_lags}
-        best = winner(eligible or allowed, pool.incumbent, pool.baseline, pool.overlaps)
+        best = winner(eligible or allowed, pool.incumbent, pool.baseline, pool.gains_from_overlap)
         ranked = sorted(fastest_first(finalists), key=lambda spec: spec in self._sprint_lags)
         baseline = self._fastest_of_vllm(timings) or pool.baseline
         return TuneResult(

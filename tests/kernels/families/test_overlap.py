@@ -2,13 +2,37 @@
 
 import pytest
 
-from gemmtune_kernels.backends.families.planner import Planner
-from gemmtune_kernels.planning.context import Context
+from gemmtune_kernels.backends import OWN_FAMILY_NAMES, prepared
+from gemmtune_kernels.backends.families import backend, kernel_of, planned
+from gemmtune_kernels.planning.context import Context, Limits
 from gemmtune_kernels.problem.problem import Problem
+from gemmtune_kernels.runtime import devices
 
 DOWN = Problem(16, 4096, 14336)
+INT4 = Problem(16, 4096, 14336, "w4a16")
 EXPERTS = Problem(8, 2048, 768, "w4a16", groups=128)
 TALL_EXPERTS = Problem(8192, 4096, 14336, groups=8)
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """Loads, without a GPU, each of our candidates whose name begins so."""
+    monkeypatch.setattr(planned.functions, "load", lambda *_: None)
+    monkeypatch.setattr(prepared, "primary_context", lambda _: None)
+
+    def load(card, problem, name):
+        context = Context(card, problem)
+        monkeypatch.setattr(
+            devices, "gpu_info", lambda _: devices.GpuInfo(0, "", "", context.device, 0)
+        )
+        specs = (spec for spec, _ in context.candidates(Limits(families=OWN_FAMILY_NAMES)))
+        return [
+            backend.FamilyBackend(type(kernel_of(spec))).load(spec, problem, 0)
+            for spec in specs
+            if str(spec).startswith(name)
+        ]
+
+    return load
 
 
 @pytest.mark.parametrize(
@@ -21,6 +45,8 @@ TALL_EXPERTS = Problem(8192, 4096, 14336, groups=8)
         (DOWN.with_m(64), "hopper_small 32x64x128", False),
         (DOWN.with_m(256), "hopper_persistent 128x128x64 cluster_m=2", True),
         (Problem(256, 4096, 14336, "w4a16"), "hopper_persistent 128x128x128", True),
+        (INT4, "hopper_small 16x64x128 scales_sums=1 weight_bits=4 split_k=3 stages=6", False),
+        (INT4, "hopper_small 16x64x128 scales_sums=1 weight_bits=4 split_k=2", True),
         (DOWN, "streaming", False),
         (DOWN, "portable", False),
         (EXPERTS, "hopper_small 8x128x128 scales_sums=1 warp_mma=1 weight_bits=4 stages=5", False),
@@ -34,7 +60,9 @@ TALL_EXPERTS = Problem(8192, 4096, 14336, groups=8)
     ],
     ids=str,
 )
-def test_a_kernel_waits_if_it_needs_the_usual_places_for_its_blocks(problem, kernel, gains):
-    context = Context("h100", problem)
-    specs = [spec for spec, _ in context.candidates() if str(spec).startswith(kernel)]
-    assert set(map(Planner(problem, context.device).gains_from_overlap, specs)) == {gains}
+def test_a_kernel_waits_if_it_needs_the_usual_places_for_its_blocks(loaded, problem, kernel, gains):
+    assert {each.gains_from_overlap for each in loaded("h100", problem, kernel)} == {gains}
+
+
+def test_no_kernel_waits_where_there_are_no_hopper_kernels(loaded):
+    assert {each.gains_from_overlap for each in loaded("b200", DOWN, "")} == {True}

@@ -35,10 +35,25 @@ def test_the_last_box_of_tokens_ends_where_they_do(machine, dtype, params, m, bo
     assert verdict.ok, verdict
 
 
-@pytest.mark.parametrize(("m", "groups"), [(360, 0), (420, 0), (900, 2)])
-def test_tall_groups_are_right_at_full_width(machine, m, groups):
+@pytest.mark.parametrize(("dtype", "rows"), [("bf16", 4 * 96), ("w4a16", 0)])
+def test_only_16_bit_weights_limit_the_groups_that_narrow(dtype, rows):
+    problem = Problem(512, 512, 512, dtype)
+    kernel = next(k for k in HopperPersistent.variants() if k.tile_m == 96 and k.reads(problem))
+    assert dict(kernel.source(problem).defines)["MOST_NARROWED_ROWS"] == rows
+
+
+@pytest.mark.parametrize(
+    ("family", "m", "groups", "split_k"),
+    [
+        ("hopper_persistent", 360, 0, 1),
+        ("hopper_persistent", 420, 0, 2),
+        ("hopper_persistent", 900, 2, 1),
+        ("hopper_small", 421, 0, 3),
+    ],
+)
+def test_tall_groups_are_right_at_full_width(machine, family, m, groups, split_k):
     """Five tiles of 96 rows share 420 as 88 each, but are multiplied at 96. Four still narrow."""
-    problem = Problem(m, 128, 128, groups=groups)
-    spec = machine.spec(problem, "hopper_persistent", tile_m=96, tile_n=128)
+    problem = Problem(m, 128, 512, groups=groups)
+    spec = machine.spec(problem, family, split_k, tile_m=96, tile_n=128)
     verdict = machine.trial(problem).check(machine.launcher(spec, problem))
     assert verdict.ok, verdict

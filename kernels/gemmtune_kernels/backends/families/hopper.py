@@ -98,7 +98,7 @@ class HopperKernel(Kernel):
         return None if setting.split_k > 1 or self.scales_sums or self.warp_mma else "wgmma"
 
     def gains_from_overlap(self, setting: Setting, problem: Problem, device: DeviceClass) -> bool:
-        """Not if several tiles of tokens share 16-bit weights, which scattered blocks do badly."""
+        """Not if several tiles of tokens share 16-bit weights through L2."""
         cluster_rows = self.tile_m * self.multicast.along_m
         return self.weight_bits < 16 or _mean_group_rows(problem) <= cluster_rows
 

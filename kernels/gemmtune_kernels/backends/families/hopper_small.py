@@ -99,13 +99,15 @@ class HopperSmall(HopperKernel):
         return super().reduction_order(setting) if self.teams == 1 else None
 
     def gains_from_overlap(self, setting: Setting, problem: Problem, device: DeviceClass) -> bool:
+        """Not if its blocks need the even spread that a launch on an idle GPU gives them."""
         blocks = self._grid(problem, setting.split_k).blocks(problem.m)
-        if problem.groups:  # Blocks that unpack slow each other down where they pile up.
-            may_pile_up = self._shared_bytes(setting, problem) < _bytes_that_spread(blocks, device)
-            minds_its_sms = may_pile_up and self.width.is_unpacked
-        else:  # So few blocks draw the full bandwidth only if they are spread over the GPU.
-            minds_its_sms = setting.split_k == 1 and 2 * blocks <= device.sm_count
-        return not minds_its_sms and super().gains_from_overlap(setting, problem, device)
+        is_sparse = not problem.groups and setting.split_k == 1 and 2 * blocks <= device.sm_count
+        may_pile_up = self._padded_bytes(setting, problem, device) < _bytes_that_spread(
+            blocks, device
+        )
+        # Blocks that only wait for memory do not mind sharing an SM.
+        loses_by_placement = is_sparse or (may_pile_up and self.width.is_unpacked)
+        return not loses_by_placement and super().gains_from_overlap(setting, problem, device)
 
     def can_sort(self, problem: Problem) -> bool:
         """So few choices leave a group few rows, and wider tiles would only carry the code."""
@@ -127,11 +129,6 @@ class HopperSmall(HopperKernel):
         )
 
     def plan(self, spec: LaunchSpec, problem: Problem, device: DeviceClass) -> LaunchPlan:
-        grid = self._grid(problem, spec.split_k)
-        shared_bytes = self._shared_bytes(Setting(spec.split_k, spec.stages), problem)
-        # Wider clusters need slack to fit their groups of SMs, and a grouped grid is only a bound.
-        if spec.split_k <= 2 and not problem.groups:
-            shared_bytes = max(shared_bytes, _bytes_that_spread(grid.blocks(problem.m), device))
         return LaunchPlan(
             source=self.source(
                 problem,
@@ -141,9 +138,9 @@ class HopperSmall(HopperKernel):
                 threads=self._threads(problem),
                 min_resident_blocks=self._most_resident_blocks(problem),
             ),
-            grid=grid,
+            grid=self._grid(problem, spec.split_k),
             threads=self._threads(problem),
-            shared_bytes=shared_bytes,
+            shared_bytes=self._padded_bytes(Setting(spec.split_k, spec.stages), problem, device),
             cluster=spec.split_k,
             tensor_maps=self.operand_maps(problem),
             n=problem.n,
@@ -170,6 +167,14 @@ class HopperSmall(HopperKernel):
     def _shared_bytes(self, setting: Setting, problem: Problem) -> int:
         ring_bytes = self._reserved(setting.split_k) + setting.stages * self.stage_bytes(problem)
         return BARRIER_AREA_BYTES + max(ring_bytes, self._inbox_bytes(setting.split_k))
+
+    def _padded_bytes(self, setting: Setting, problem: Problem, device: DeviceClass) -> int:
+        needed_bytes = self._shared_bytes(setting, problem)
+        # Wider clusters need slack to fit their groups of SMs, and a grouped grid is only a bound.
+        if setting.split_k > 2 or problem.groups:
+            return needed_bytes
+        blocks = self._grid(problem, setting.split_k).blocks(problem.m)
+        return max(needed_bytes, _bytes_that_spread(blocks, device))
 
     def _threads(self, problem: Problem) -> int:
         loading_threads = min(self.copy_threads(problem) + WARP_THREADS, WARPGROUP_THREADS)

@@ -76,8 +76,11 @@ class Kernel(ABC):
         return None
 
     def gains_from_overlap(self, setting: Setting, problem: Problem, device: DeviceClass) -> bool:
-        """Whether to start beside a large kernel, on whichever SMs that one leaves first."""
-        return False
+        """Whether to start beside a large kernel, on whichever SMs that one leaves first.
+
+        A kernel for any architecture mostly loses by that behind those of the Hopper families.
+        """
+        return not device.has_wgmma
 
     @property
     def transposed(self) -> bool:
