@@ -7,6 +7,7 @@ from gemmtune_kernels.backends.families import backend, kernel_of, planned
 from gemmtune_kernels.planning.context import Context, Limits
 from gemmtune_kernels.problem.problem import Problem
 from gemmtune_kernels.runtime import devices
+from gemmtune_kernels.values.device import CATALOGUE, DRIVER_BYTES_PER_BLOCK
 
 DOWN = Problem(16, 4096, 14336)
 INT4 = Problem(16, 4096, 14336, "w4a16")
@@ -49,12 +50,7 @@ def loaded(monkeypatch):
         (INT4, "hopper_small 16x64x128 scales_sums=1 weight_bits=4 split_k=2", True),
         (DOWN, "streaming", False),
         (DOWN, "portable", False),
-        (EXPERTS, "hopper_small 8x128x128 scales_sums=1 warp_mma=1 weight_bits=4 stages=5", False),
-        (
-            EXPERTS.with_m(32),
-            "hopper_small 8x128x128 scales_sums=1 warp_mma=1 weight_bits=4 stages=5",
-            True,
-        ),
+        (EXPERTS, "hopper_small 8x128x128 scales_sums=1 warp_mma=1 weight_bits=4 stages=5", True),
         (Problem(8, 2048, 768, groups=128), "hopper_small 8x64x128 stages=3", True),
         (TALL_EXPERTS, "hopper_persistent 96x256x64", False),
     ],
@@ -66,3 +62,11 @@ def test_a_kernel_waits_if_it_needs_the_usual_places_for_its_blocks(loaded, prob
 
 def test_no_kernel_waits_where_there_are_no_hopper_kernels(loaded):
     assert {each.gains_from_overlap for each in loaded("b200", DOWN, "")} == {True}
+
+
+@pytest.mark.parametrize(("tokens", "most_blocks_per_sm"), [(1, 1), (2, 2)])
+def test_the_blocks_of_a_few_tokens_experts_cannot_pile_up(loaded, tokens, most_blocks_per_sm):
+    kernels = loaded("h100", EXPERTS.with_m(8 * tokens), "hopper_small 8x128x128")
+    least_bytes = min(each.plan.shared_bytes for each in kernels if each.plan.cluster == 1)
+    shared_bytes_per_sm = CATALOGUE["h100"].shared_bytes_per_sm
+    assert shared_bytes_per_sm // (least_bytes + DRIVER_BYTES_PER_BLOCK) == most_blocks_per_sm

@@ -170,8 +170,7 @@ class HopperSmall(HopperKernel):
 
     def _padded_bytes(self, setting: Setting, problem: Problem, device: DeviceClass) -> int:
         needed_bytes = self._shared_bytes(setting, problem)
-        # Wider clusters need slack to fit their groups of SMs, and a grouped grid is only a bound.
-        if setting.split_k > 2 or problem.groups:
+        if setting.split_k > 2:  # Wider clusters need slack to fit their groups of SMs.
             return needed_bytes
         blocks = self._grid(problem, setting.split_k).blocks(problem.m)
         return max(needed_bytes, _bytes_that_spread(blocks, device))
